@@ -1,0 +1,5 @@
+"""`python -m pixelcnn`."""
+
+from pixelcnn.cli import main
+
+main()

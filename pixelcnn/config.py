@@ -1,0 +1,230 @@
+"""Every setting, once: its default, its meaning, its range, and whether it defines a run."""
+
+import dataclasses
+import difflib
+import hashlib
+import json
+import math
+import numbers
+import re
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from pixelcnn.errors import UserError
+
+ARITHMETICS = ("fp32", "bf16x3", "tf32", "bf16", "mixed")
+PRECISIONS = (*ARITHMETICS, "default", "high")
+VARIANTS = ("paper", "flax_example")
+ARCHITECTURE = ("n_resnet", "n_feature", "n_logistic_mix", "variant", "class_conditional")
+"""The settings that weights cannot be used without."""
+
+MAX_IMAGE_SIDE = 512
+MAX_INT = 2**31 - 1  # steps and seeds are 32-bit on the device
+PUBLISHED_BPD = 2.92
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """What is known about one setting besides its name, type and default."""
+
+    meaning: str
+    defines_run: bool = False
+    low: float = -math.inf
+    high: float = math.inf
+    below: float = math.inf
+    choices: tuple[str, ...] = ()
+
+
+def _defining(default: Any, meaning: str, **limits: Any) -> Any:
+    """A setting that the trained weights depend on, which a resumed run cannot change."""
+    return dataclasses.field(default=default, metadata={"rule": Rule(meaning, True, **limits)})
+
+
+def _free(default: Any, meaning: str, **limits: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"rule": Rule(meaning, False, **limits)})
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """A checked set of settings. Build one with `Settings.of`."""
+
+    n_resnet: int = _defining(5, "residual blocks in each stage", low=1, high=64)
+    n_feature: int = _defining(160, "channels in each stream", low=1, high=4096)
+    n_logistic_mix: int = _defining(10, "components in each pixel's mixture", low=1, high=1024)
+    dropout_rate: float = _defining(0.5, "dropout inside the blocks", low=0, below=1)
+    variant: str = _defining("paper", "whose network and initialisation", choices=VARIANTS)
+    class_conditional: bool = _defining(False, "give the model each image's label")
+    precision: str = _defining("fp32", "the convolutions' arithmetic", choices=(*PRECISIONS, "highest"))
+
+    optimizer: str = _defining("adam", "the optax optimiser", choices=("adam", "nadam", "lion", "muon"))
+    learning_rate: float = _defining(0.001, "the peak learning rate", low=0, high=1e30)
+    schedule: str = _defining(
+        "exponential",
+        "decay by lr_decay, or to zero at the last step",
+        choices=("exponential", "cosine", "linear"),
+    )
+    lr_decay: float = _defining(0.999995, "the exponential schedule's factor each step", low=1e-6, high=1)
+    warmup_steps: int = _defining(0, "steps over which the learning rate rises", low=0)
+    beta1: float = _defining(0.95, "decay of the gradient's running mean", low=0, below=1)
+    beta2: float = _defining(0.9995, "decay of its running square", low=0, below=1)
+    epsilon: float = _defining(1e-8, "Adam's epsilon outside the root", low=0)
+    epsilon_root: float = _defining(0.0, "Adam's epsilon inside the root", low=0)
+    clip_norm: float | None = _defining(None, "clip the gradient to this norm", low=1e-12)
+    polyak_decay: float = _defining(0.9995, "the EMA's decay, at most (1+t)/(10+t) at step t", low=0, high=1)
+
+    batch_size: int = _defining(320, "images in a step, over all devices and hosts", low=1)
+    init_batch_size: int = _defining(16, "images for data-dependent initialisation", low=1)
+    microbatch_size: int | None = _free(None, "most images on a device at once; unset: what fits", low=1)
+    num_epochs: int = _free(1800, "length of the run", low=1)
+    num_steps: int | None = _free(None, "length in steps, which wins over num_epochs", low=1)
+    seed: int = _defining(0, "drives initialisation, data order and dropout", low=0)
+    init_from: str | None = _defining(None, "a run directory or model file to fine-tune")
+
+    dataset: str = _defining("cifar10", "cifar10, photos, another tfds name, or a path")
+    data_dir: str | None = _free(None, "where tfds keeps its data; unset: its own default")
+    image_size: int | None = _defining(
+        None, "resize and centre-crop a folder's images to this", low=1, high=MAX_IMAGE_SIDE
+    )
+    validation_examples: int = _defining(0, "images held out from the training split", low=0)
+    eval_examples: int | None = _free(None, "score only the first N test images", low=1)
+
+    workdir: str | None = _free(None, "the run directory; unset: under runs/, named from the settings")
+    log_every_steps: int = _free(100, "steps between training lines", low=1)
+    eval_every_steps: int = _free(1560, "steps between evaluations", low=1)
+    sample_every_steps: int = _free(7800, "steps between sample grids; 0: none", low=0)
+    checkpoint_every_steps: int = _free(1560, "steps between checkpoints", low=1)
+    checkpoint_every_minutes: float = _free(10.0, "also save after this long; 0: never", low=0)
+    keep_checkpoints: int = _free(3, "how many of the newest checkpoints to keep", low=2)
+    keep_every_steps: int | None = _free(None, "also save, and keep for good, every N steps", low=1)
+    max_skipped_steps: int = _free(10, "non-finite steps in a row that end the run as diverged", low=1)
+    profile_steps: str | None = _free(None, "A:B traces steps A to B for XProf")
+
+    platform: str | None = _free(None, "stop at once if it is absent", choices=("cpu", "gpu", "tpu"))
+    deterministic: bool = _free(False, "bit-repeatable on GPUs too")
+    coordinator: str | None = _free(None, "HOST:PORT of process 0, where hosts cannot find each other")
+    num_processes: int | None = _free(None, "how many processes take part", low=1)
+    process_id: int | None = _free(None, "which of them this is, from 0", low=0)
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Settings":
+        """Checks the values, and fills in defaults for the rest."""
+        settings = cls(**{name: check(name, value) for name, value in values.items()})
+        settings._check_together()
+        return settings
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def replace(self, **changes: Any) -> "Settings":
+        return Settings.of(self.to_dict() | changes)
+
+    def defining(self) -> dict[str, Any]:
+        """The settings that the weights depend on. The length is one where the schedule ends with it."""
+        names = [name for name, rule in RULES.items() if rule.defines_run]
+        if self.schedule != "exponential":
+            names += ["num_steps"] if self.num_steps else ["num_steps", "num_epochs"]
+        return {name: getattr(self, name) for name in names}
+
+    def default_workdir(self) -> str:
+        # Only departures from the defaults count, so that a new setting renames no one's run.
+        changed = {name: value for name, value in self.defining().items() if value != getattr(Settings, name)}
+        digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
+        data = re.sub(r"\W+", "_", self.dataset.rstrip("/").rpartition("/")[2])[:40]
+        return f"runs/{data}-{self.precision}-seed{self.seed}-{digest}"
+
+    def total_steps(self, train_examples: int) -> int:
+        """An epoch is as many whole batches as the training split holds."""
+        if self.batch_size > train_examples:
+            raise UserError(f"batch_size={self.batch_size} is more than the {train_examples} training images")
+        steps = self.num_steps or self.num_epochs * (train_examples // self.batch_size)
+        if steps > MAX_INT:
+            raise UserError(f"num_epochs={self.num_epochs} makes more than {MAX_INT:,} steps")
+        return steps
+
+    @property
+    def profile_range(self) -> range:
+        if self.profile_steps is None:
+            return range(0)
+        match = re.fullmatch(r"(\d+):(\d+)", self.profile_steps)
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise UserError(f"profile_steps must be A:B with 1 <= A <= B, not {self.profile_steps!r}")
+        return range(int(match[1]), int(match[2]) + 1)
+
+    def _check_together(self) -> None:
+        _ = self.profile_range
+        if self.epsilon == self.epsilon_root == 0:
+            raise UserError("epsilon and epsilon_root cannot both be 0")
+        cluster = (self.coordinator, self.num_processes, self.process_id)
+        if cluster.count(None) not in (0, 3):
+            raise UserError("coordinator, num_processes and process_id go together: give all three")
+        if self.coordinator and not re.fullmatch(r".+:\d{1,5}", self.coordinator):
+            raise UserError(f"coordinator must be HOST:PORT, not {self.coordinator!r}")
+        if self.num_processes and (self.process_id or 0) >= self.num_processes:
+            raise UserError(f"process_id={self.process_id} must be below num_processes={self.num_processes}")
+
+
+RULES: dict[str, Rule] = {field.name: field.metadata["rule"] for field in dataclasses.fields(Settings)}
+_TYPES = {field.name: typing.get_args(field.type) or (field.type,) for field in dataclasses.fields(Settings)}
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def kind(name: str) -> type:
+    """A setting's type, None aside."""
+    if name not in RULES:
+        raise UserError(f"unknown setting {name!r}{suggest(name, RULES)}")
+    return _TYPES[name][0]
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def check(name: str, value: Any) -> Any:
+    """The value in its canonical form, or an error that names the setting."""
+    wanted, rule = kind(name), RULES[name]
+    if value is None and type(None) in _TYPES[name]:
+        return None
+    accepted = {int: numbers.Integral, float: numbers.Real}.get(wanted, wanted)
+    if not isinstance(value, accepted) or isinstance(value, bool) != (wanted is bool) or value == "":
+        raise UserError(f"{name} must be {_KINDS[wanted]}, not {value!r}")
+    value = wanted(value)
+    if rule.choices:
+        value = value.lower()
+        if value not in rule.choices:
+            raise UserError(f"{name} must be one of {', '.join(rule.choices)}, not {value!r}")
+        return "fp32" if value == "highest" else value
+    if wanted in (int, float):
+        high = min(rule.high, MAX_INT) if wanted is int else rule.high
+        if not (rule.low <= value <= high and value < rule.below):
+            top = f" and at most {high}" if high < math.inf else " and finite"
+            top = f" and below {rule.below}" if rule.below < math.inf else top
+            raise UserError(f"{name} must be at least {rule.low}{top}, not {value}")
+    return value
+
+
+def parse(name: str, text: str) -> Any:
+    """A setting's value from the text of a flag."""
+    wanted, word = kind(name), text.strip().lower()
+    if type(None) in _TYPES[name] and word in ("none", "", "any" if name == "platform" else "all"):
+        return None
+    if wanted is bool:
+        truth = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+        return check(name, truth.get(word, text))
+    try:
+        value = wanted(text)
+    except ValueError:
+        value = text
+    return check(name, value)
+
+
+def canonical_precision(name: str) -> str:
+    return check("precision", name)
+
+
+def default_config(**overrides: Any) -> ConfigDict:
+    """The defaults, with overrides, as the locked `ConfigDict` that a config file's `get_config` returns."""
+    return ConfigDict(Settings.of(overrides).to_dict()).lock()

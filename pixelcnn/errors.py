@@ -1,0 +1,37 @@
+"""The failures that a command reports in one line, without a traceback."""
+
+EXIT_STOPPED = 75  # EX_TEMPFAIL: the same command will carry on
+EXIT_DIVERGED = 3
+
+
+class UserError(ValueError):
+    """A mistake in what the user gave us, or a fault of their machine, that they can mend."""
+
+    exit_status = 1
+
+
+class Stopped(UserError):
+    """A signal ended the work early, and nothing was lost."""
+
+    exit_status = EXIT_STOPPED
+
+
+class Diverged(UserError):
+    """Training met too many non-finite steps in a row."""
+
+    exit_status = EXIT_DIVERGED
+
+
+def brief(error: BaseException) -> str:
+    """A library's complaint, cut to fit inside one line of ours."""
+    return " ".join(str(error).split())[:200] or type(error).__name__
+
+
+def require_format(found: object, newest: int, source: object) -> None:
+    """Refuses a stored format that this release does not know."""
+    if not isinstance(found, int) or found < 1:
+        raise UserError(f"{source} has no valid format version")
+    if found > newest:
+        raise UserError(
+            f"{source} has format version {found}, and this release reads up to {newest}: upgrade pixelcnn"
+        )

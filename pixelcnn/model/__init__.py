@@ -1,0 +1,6 @@
+"""The network and its likelihood: pure functions and Linen modules, with no files or flags."""
+
+from pixelcnn.model.mixture import bits_per_dim, log_likelihood
+from pixelcnn.model.network import PixelCNN
+
+__all__ = ["PixelCNN", "bits_per_dim", "log_likelihood"]

@@ -1,0 +1,70 @@
+"""The elementwise steps of a block, and dropout's masks."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float, Key
+
+from pixelcnn.model.precision import Arithmetic
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def concat_elu(x: Float[Array, "*pixels n"], arithmetic: Arithmetic) -> Float[Array, "*pixels 2*n"]:
+    """elu(x) followed by elu(-x)."""
+    return _from_input(_concat_elu, arithmetic, x)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def gate(x: Float[Array, "*pixels 2*n"], arithmetic: Arithmetic) -> Float[Array, "*pixels n"]:
+    """The first half of the channels, times the sigmoid of the second."""
+    return _from_input(_gate, arithmetic, x)
+
+
+def _concat_elu(x: Array) -> Array:
+    positive = x > 0
+    curve = jnp.exp(jnp.where(positive, -x, x)) - 1  # only one of the two halves is on the curve
+    return jnp.concatenate([jnp.where(positive, x, curve), jnp.where(positive, curve, -x)], axis=-1)
+
+
+def _gate(x: Array) -> Array:
+    value, opening = jnp.split(x, 2, axis=-1)
+    return value * jax.nn.sigmoid(opening)
+
+
+def _from_input(function: Callable[[Array], Array], arithmetic: Arithmetic, x: Array) -> Array:
+    """`function(x)`, storing only x for the backward pass, and that as narrowly as the arithmetic allows."""
+    wrapped = jax.custom_vjp(function)
+    wrapped.defvjp(
+        lambda x: (function(x), arithmetic.keep(x)),
+        lambda kept, cotangent: jax.vjp(function, kept.astype(jnp.float32))[1](cotangent),
+    )
+    return wrapped(x)
+
+
+def dropout_masks(
+    keys: Key[Array, " batch"], count: int, shape: tuple[int, ...], rate: float
+) -> list[Bool[Array, "batch *shape"]]:
+    """`count` masks of survivors. An image's masks depend on its own key alone."""
+    if rate != 0.5:
+        block_keys = jax.vmap(lambda key: jax.random.split(key, count), out_axes=1)(keys)
+        draw = jax.vmap(lambda key: jax.random.bernoulli(key, jnp.float32(1 - rate), shape))
+        return [draw(keys) for keys in block_keys]
+    # A fair coin needs one random bit, not 32.
+    packed = (count, *shape[:-1], math.ceil(shape[-1] / 32))
+    words = jax.vmap(lambda key: jax.random.bits(key, packed, jnp.uint32), out_axes=1)(keys)
+    return [_unpack(block, shape[-1]) for block in words]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _unpack(words: Array, channels: int) -> Array:
+    bits = (words[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+    return bits.reshape(*words.shape[:-1], -1)[..., :channels] == 1
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def dropout(x: Array, mask: Array, rate: float) -> Array:
+    return jnp.where(mask[..., : x.shape[-1]], x * (1 / (1 - rate)), 0)

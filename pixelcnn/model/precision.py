@@ -1,0 +1,148 @@
+"""What each value of `precision` means. No other file knows about rounding.
+
+Operands are first rounded as the arithmetic says, and then multiplied in the cheapest mode of the
+device that is exact for them. So a name means the same numbers everywhere, order of summation aside.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pixelcnn.config import canonical_precision
+
+GROUPS = ("pixels", "stem", "full", "half", "quarter", "head")
+"""What can be rounded alone: the input, the first layers, each resolution, and the last layer."""
+
+Operand = tuple[Array, ...]
+"""An array as the multiplier sees it: one rounded part, or two for an imitated `bf16x3`."""
+
+
+def _round(x: Array, mantissa_bits: int = 7) -> Array:
+    # Unlike a pair of casts, this is never optimised away.
+    return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=mantissa_bits)
+
+
+@dataclasses.dataclass(frozen=True)
+class Arithmetic:
+    """How one layer multiplies, on one platform."""
+
+    name: str
+    platform: str
+
+    def operand(self, x: Array) -> Operand:
+        if self.name == "tf32":
+            return (_round(x, mantissa_bits=10),)
+        if self.name in ("bf16", "mixed"):
+            return (self._bfloat16(x),)
+        if self.name == "bf16x3" and self.platform != "tpu":
+            high = _round(x)
+            return self._bfloat16(high), self._bfloat16(x - high)
+        return (x,)
+
+    def multiply(self, product: Callable[..., Array], a: Operand, b: Operand, whole: bool = True) -> Array:
+        """Applies a bilinear `product`, summing in float32 and returning float32.
+
+        `mixed` rounds the result to bfloat16, unless it is not `whole` but a term of a longer sum.
+        """
+        narrow = whole and self.name == "mixed" and self.platform != "cpu"
+        product = functools.partial(
+            product,
+            precision=self.lax_precision,
+            preferred_element_type=jnp.bfloat16 if narrow else jnp.float32,
+        )
+        pairs = [(0, 0)] if len(a) == 1 else [(1, 0), (0, 1), (0, 0)]
+        total = functools.reduce(operator.add, (product(a[i], b[j]) for i, j in pairs)).astype(jnp.float32)
+        return self.result(total) if whole else total
+
+    def result(self, total: Array) -> Array:
+        """A finished float32 sum, as the layer passes it on."""
+        return _round(total) if self.name == "mixed" else total
+
+    def keep(self, x: Array) -> Array:
+        """An activation as it waits for the backward pass."""
+        if self.name != "mixed":
+            return x
+        # Without the barrier XLA would cancel this cast against the next, and store float32.
+        return _round(x) if self.platform == "cpu" else lax.optimization_barrier(x.astype(jnp.bfloat16))
+
+    @property
+    def lax_precision(self) -> lax.Precision:
+        if self.name in ("default", "high"):
+            return lax.Precision[self.name.upper()]
+        native = {
+            "gpu": dict.fromkeys(("tf32", "bf16x3", "bf16", "mixed"), "DEFAULT"),
+            "tpu": {"bf16x3": "HIGH", "bf16": "DEFAULT", "mixed": "DEFAULT"},
+        }
+        return lax.Precision[native.get(self.platform, {}).get(self.name, "HIGHEST")]
+
+    def _bfloat16(self, x: Array) -> Array:
+        return _round(x) if self.platform == "cpu" else x.astype(jnp.bfloat16)
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """Which arithmetic each layer uses.
+
+    Attributes:
+        name: a value of the `precision` setting.
+        platform: "cpu", "gpu" or "tpu": where the program will run.
+        only: if set, the one of `GROUPS` that `name` applies to, the rest being float32.
+    """
+
+    name: str
+    platform: str
+    only: str | None = None
+
+    @classmethod
+    def of(cls, precision: "str | Policy", platform: str | None = None) -> "Policy":
+        if isinstance(precision, Policy):
+            return precision
+        return cls(canonical_precision(precision), platform or jax.default_backend())
+
+    def arithmetic(self, group: str, in_block: bool = False) -> Arithmetic:
+        exact = self.only not in (None, group) or (self.name == "mixed" and not in_block)
+        return Arithmetic("fp32" if exact else self.name, self.platform)
+
+    def pixels(self, x: Array) -> Array:
+        """The network's input. It needs rounding of its own only where the stem does none."""
+        return _round(x) if self.only == "pixels" else x
+
+
+def has_tensor_cores(device: Any) -> bool:
+    """Whether this is a GPU that multiplies TF32 and bfloat16 itself."""
+    capability = str(getattr(device, "compute_capability", "0")).partition(".")[0]
+    return device.platform == "gpu" and capability.isdigit() and int(capability) >= 8
+
+
+def resolve(precision: str, device: Any) -> str:
+    """The named arithmetic that `precision` amounts to on this device."""
+    if precision not in ("default", "high"):
+        return precision
+    if device.platform == "tpu":
+        return "bf16" if precision == "default" else "bf16x3"
+    return "tf32" if has_tensor_cores(device) else "fp32"
+
+
+def describe(precision: str, device: Any) -> str:
+    """One line for people on what `precision` means on this device."""
+    name = resolve(precision, device)
+    meaning = {
+        "fp32": "float32 operands",
+        "bf16x3": "each operand as two bfloat16 parts, in three products",
+        "tf32": "operands with 10 mantissa bits",
+        "bf16": "bfloat16 operands in every layer, summed in float32",
+        "mixed": "bfloat16 inside the blocks; float32 stem, head and residual streams",
+    }[name]
+    native = (
+        name == "fp32"
+        or (device.platform == "tpu" and name != "tf32")
+        or (has_tensor_cores(device) and name != "bf16x3")
+    )
+    title = name if name == precision else f"{precision}, which here is {name}"
+    return f"{title}: {meaning} ({'native' if native else 'imitated by rounding'})"
