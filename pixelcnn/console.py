@@ -1,0 +1,60 @@
+"""What a person watching sees: lines and progress, all on standard error."""
+
+import contextlib
+import datetime
+import time
+from collections.abc import Callable, Iterator
+
+import rich.console
+import rich.progress
+
+_PLAIN_INTERVAL = 30  # seconds between progress lines in a log
+
+_console = rich.console.Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(message: str) -> None:
+    _console.print(message)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+def silence() -> None:
+    """For every host but the first."""
+    _console.quiet = True
+
+
+def duration(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))
+
+
+@contextlib.contextmanager
+def progress(what: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Yields `advance(count)`. Draws a bar on a terminal, and elsewhere prints a line now and then."""
+    if _console.is_terminal:
+        columns = (
+            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.BarColumn(),
+            rich.progress.MofNCompleteColumn(),
+            rich.progress.TimeRemainingColumn(),
+        )
+        options = {"transient": True, "redirect_stdout": False, "speed_estimate_period": 3600}
+        with rich.progress.Progress(*columns, console=_console, refresh_per_second=2, **options) as bar:
+            task = bar.add_task(what, total=total, completed=done)
+            yield lambda count: bar.advance(task, count)
+        return
+
+    first, started = done, time.monotonic()
+    shown = started
+
+    def advance(count: int) -> None:
+        nonlocal done, shown
+        done, now = done + count, time.monotonic()
+        if now - shown >= _PLAIN_INTERVAL and first < done < total:
+            shown = now
+            left = (now - started) * (total - done) / (done - first)
+            say(f"{what}: {done:,}/{total:,}, {duration(left)} left")
+
+    yield advance

@@ -1,0 +1,78 @@
+"""Paths that may be local or in a bucket, and writes that are whole or absent."""
+
+import contextlib
+import json
+import os
+import pathlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+from etils import epath
+
+from pixelcnn.errors import UserError, brief
+
+PathLike = str | os.PathLike[str]
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def absolute(path: PathLike) -> epath.Path:
+    return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is whole, so that no reader or kill meets half."""
+    target = absolute(path)
+    if is_remote(target):
+        with target.open("wb") as file:  # a bucket's objects appear whole
+            yield file
+        return
+    partial = pathlib.Path(target.parent, f".{target.name[:100]}.{os.getpid()}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write(path: PathLike, content: bytes | str) -> None:
+    with replacing(path) as file:
+        file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+
+
+def require_writable(path: PathLike) -> None:
+    """Refuses, before long work, an output file that could not be written after it."""
+    if is_remote(path):
+        return
+    target = pathlib.Path(absolute(path))
+    folder = next(parent for parent in target.parents if parent.exists())
+    if target.is_dir():
+        raise UserError(f"cannot write {path}: it is a folder")
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UserError(f"cannot write {path}: {folder} is not a folder that can be written to")
+
+
+def write_json(path: PathLike, value: Any) -> None:
+    write(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def read_json(path: epath.Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {brief(error)}") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold a JSON object")
+    return value

@@ -1,0 +1,1 @@
+"""What is kept on disk: run directories, checkpoints, model files, and other projects' formats."""

@@ -1,0 +1,58 @@
+"""Opens a MODEL: a run directory or a model file."""
+
+import dataclasses
+
+from pixelcnn import console, files
+from pixelcnn.config import Settings
+from pixelcnn.errors import UserError
+from pixelcnn.storage import model_file
+from pixelcnn.storage.run_directory import RunDirectory
+from pixelcnn.storage.saved_model import SavedModel
+
+
+def open_model(path: files.PathLike, weights: str | None = None, step: int | None = None) -> SavedModel:
+    """The model with one set of weights: those asked for, or else the EMA if there is one."""
+    if weights not in (None, "ema", "raw"):
+        raise UserError(f"weights must be ema or raw, not {weights!r}")
+    location = files.absolute(path)
+    if not location.exists():
+        raise UserError(f"{path} does not exist")
+    if location.is_dir():
+        return _open_run(RunDirectory(location), weights or "ema", step)
+    model = model_file.read(location)
+    weights = weights or ("ema" if "ema" in model.weights else "raw")
+    if weights not in model.weights:
+        raise UserError(f"{path} has no {weights} weights, only {' and '.join(model.weights)}")
+    if step not in (None, model.step):
+        raise UserError(f"{path} holds step {model.step}, not step {step}")
+    return dataclasses.replace(model, weights={weights: model.weights[weights]})
+
+
+def _open_run(run: RunDirectory, weights: str, step: int | None) -> SavedModel:
+    from pixelcnn.storage import checkpoints  # Orbax is slow to import, and a model file does not need it
+
+    if not run.exists():
+        raise UserError(f"{run} is not a run directory: it needs config.json, run.json and checkpoints/")
+    record, settings, held = run.record(), run.settings(), checkpoints.steps(run.checkpoints)
+    if not held:
+        raise UserError(f"{run} has no checkpoint yet")
+    if step is None:
+        step, content, damage = checkpoints.read_newest(run.checkpoints, [weights])
+        if step is None:
+            raise next(iter(damage.values()), UserError(f"{run} has no checkpoint yet"))
+        for error in damage.values():
+            console.warn(f"{error}; using step {step}")
+    elif step in held:
+        content = checkpoints.read(run.checkpoints, step, [weights])
+    else:
+        raise UserError(f"{run} has no checkpoint at step {step}, only at {', '.join(map(str, held[::-1]))}")
+    return SavedModel(settings, record, step, content)
+
+
+def model_settings(path: files.PathLike) -> Settings:
+    """The settings alone. A run directory's weights are not read, since hosts may not have met yet."""
+    run = RunDirectory(path)
+    if not (run.path.is_dir() and run.exists()):
+        return open_model(path).settings
+    run.record()
+    return run.settings()

@@ -1,0 +1,67 @@
+"""Weights together with all that is needed to use them."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from pixelcnn.config import Settings
+from pixelcnn.model import PixelCNN
+from pixelcnn.model.precision import Policy
+from pixelcnn.storage.trees import Flat
+
+
+def build_network(settings: Settings, classes: int, precision: str | Policy | None = None) -> PixelCNN:
+    return PixelCNN(
+        n_resnet=settings.n_resnet,
+        n_feature=settings.n_feature,
+        n_logistic_mix=settings.n_logistic_mix,
+        dropout_rate=settings.dropout_rate,
+        n_classes=classes if settings.class_conditional else 0,
+        variant=settings.variant,
+        precision=precision or settings.precision,
+    )
+
+
+def parameter_shapes(network: PixelCNN, channels: int) -> Any:
+    """The network's parameters as `ShapeDtypeStruct`s. Nothing is computed."""
+    plain = network.clone(precision=Policy("fp32", "any"))  # the quickest to trace
+    images, labels = np.zeros((1, 1, 1, channels), np.uint8), np.zeros(1, np.int32)
+
+    def init() -> Any:
+        return plain.init(jax.random.key(0), images, labels if network.n_classes else None)["params"]
+
+    return jax.eval_shape(init)
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedModel:
+    """A model as a run directory, a model file or another project's checkpoint holds it.
+
+    Attributes:
+        settings: those that it was trained with, as far as they are known.
+        record: its provenance, as in `run.json`. It always has "data", with "image_shape" and "classes".
+        step: how long it was trained, or 0 if that is unknown.
+        weights: "ema", "raw" or both.
+    """
+
+    settings: Settings
+    record: dict[str, Any]
+    step: int
+    weights: dict[str, Flat]
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        return tuple(self.record["data"]["image_shape"])
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The names of the labels that the model takes."""
+        return tuple(self.record["data"]["classes"]) if self.settings.class_conditional else ()
+
+    def network(self, precision: str | Policy | None = None) -> PixelCNN:
+        return build_network(self.settings, len(self.classes), precision)
+
+    def parameter_shapes(self) -> Any:
+        return parameter_shapes(self.network(), self.image_shape[2])
