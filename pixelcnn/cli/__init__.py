@@ -1,0 +1,69 @@
+"""The commands. Each has a file with `add_arguments` and `run`, and imports jax only inside `run`."""
+
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+
+import pixelcnn
+from pixelcnn.cli.flags import Parser
+from pixelcnn.config import suggest
+from pixelcnn.errors import Stopped, UserError, brief
+
+COMMANDS = {
+    "train": "train a model, or resume its run",
+    "evaluate": "score images in bits/dim",
+    "sample": "draw or complete images",
+    "export": "write a model as one safetensors file",
+    "import": "convert another implementation's checkpoint",
+    "sweep": "train every combination of some settings, at several seeds",
+    "report": "compare runs, and say whether a gap is real",
+    "audit": "check that this hardware's numbers can be trusted",
+    "plan": "show what a run would need, without running it",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Runs a command. What the user can mend ends in one line and a non-zero status."""
+    try:
+        _dispatch(*(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:
+        _leave("Interrupted.", 128 + signal.SIGINT)
+    except Stopped as stop:
+        _leave(str(stop), stop.exit_status)
+    except UserError as error:
+        _leave(f"error: {error}", error.exit_status)
+    except OSError as error:
+        _leave(f"error: {brief(error)}", 1)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        _leave(
+            f"error: out of memory ({brief(error)}); lower --microbatch_size, or --batch_size outside training",
+            1,
+        )
+
+
+def _dispatch(name: str = "--help", *argv: str) -> None:
+    if name in ("-h", "--help"):
+        print(
+            "usage: pixelcnn COMMAND [--help]\n",
+            *(f"  {name:<10}{text}" for name, text in COMMANDS.items()),
+            sep="\n",
+        )
+    elif name == "--version":
+        print(pixelcnn.__version__)
+    elif name not in COMMANDS:
+        raise UserError(f"unknown command {name!r}{suggest(name, COMMANDS)} (`pixelcnn --help` lists them)")
+    else:
+        command = importlib.import_module(
+            f"pixelcnn.cli.{name}_" if name == "import" else f"pixelcnn.cli.{name}"
+        )
+        parser = Parser(prog=f"pixelcnn {name}", description=command.__doc__)
+        command.add_arguments(parser)
+        command.run(parser.parse(argv))
+
+
+def _leave(message: str, status: int) -> None:
+    print(message, file=sys.stderr, flush=True)
+    sys.exit(status)

@@ -1,0 +1,27 @@
+"""Train a model. The same command resumes it. Each setting is --name=value or --config.name=value."""
+
+import argparse
+
+from pixelcnn import runtime
+from pixelcnn.cli import settings as settings_flags
+from pixelcnn.training.signals import StopRequest
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--config=NAME|FILE] [--SETTING=VALUE ...]"
+    settings_flags.add_arguments(parser, listed=True)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    stop = StopRequest().listen()
+    settings = settings_flags.resolve(arguments)
+    runtime.configure(settings.platform, settings.deterministic)
+
+    from pixelcnn.training import hosts, loop
+
+    if hosts.in_cluster(settings):
+        with hosts.joined(settings):
+            print(loop.train(settings, stop))
+    else:
+        stop.exit_at_once()
+        print(loop.train(settings, stop))

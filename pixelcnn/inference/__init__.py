@@ -1,0 +1,1 @@
+"""Using weights: scoring and sampling, on all local devices."""

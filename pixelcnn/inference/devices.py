@@ -1,0 +1,76 @@
+"""Moving arrays to and from the local devices, and deciding how many fit."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from pixelcnn import console
+
+AXIS = "batch"
+
+_CPU_WORKING_SET = 1.5 * 2**30  # larger batches are no faster on a CPU
+
+
+def replicate(tree: Any, devices: Sequence[Any] | None = None) -> Any:
+    """A copy on each device, laid out as `pmap` lays out its results, so that it compiles once."""
+    devices = devices or jax.local_devices()
+    sharding = NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec(AXIS))
+    return jax.device_put(
+        jax.tree.map(lambda x: np.broadcast_to(x, (len(devices), *np.shape(x))), tree), sharding
+    )
+
+
+def to_host(tree: Any) -> Any:
+    """One replica, as a copy. Indexing would run on every device, and a view would prevent donation."""
+    shards = jax.tree.map(lambda x: x.addressable_shards[0].data, tree)
+    for shard in jax.tree.leaves(shards):
+        shard.copy_to_host_async()
+    return jax.tree.map(lambda shard: np.array(shard)[0, ...], shards)
+
+
+def shard(array: np.ndarray, devices: int, per_device: int) -> np.ndarray:
+    """(count, ...) to (devices, per_device, ...), padded with zeros."""
+    padding = [(0, devices * per_device - len(array))] + [(0, 0)] * (array.ndim - 1)
+    return np.pad(array, padding).reshape(devices, per_device, *array.shape[1:])
+
+
+def unshard(array: jax.Array, count: int) -> np.ndarray:
+    return np.asarray(array).reshape(-1, *array.shape[2:])[:count]
+
+
+def total_memory() -> int:
+    """One local device's share of its memory. Never what is free, which would make runs differ."""
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        return psutil.virtual_memory().total // jax.local_device_count()
+    return device.memory_stats()["bytes_limit"]
+
+
+def images_that_fit(bytes_each: int, fixed_bytes: int, memory: int, platform: str) -> int:
+    room = 0.8 * memory - fixed_bytes
+    return max(1, int((min(room, _CPU_WORKING_SET) if platform == "cpu" else room) // bytes_each))
+
+
+def per_device_batch(count: int, batch_size: int | None, bytes_each: int, most: int) -> int:
+    """Images on each device at once, for `count` in all. Few sizes are possible, so few are compiled."""
+    devices = jax.local_device_count()
+    if batch_size:
+        return math.ceil(min(batch_size, count) / devices)
+    # Half the memory is left for the weights, and for the training state when a run is under way.
+    fit = images_that_fit(bytes_each, 0, total_memory() // 2, jax.default_backend())
+    return min(most, 2 ** int(math.log2(fit)), 2 ** math.ceil(math.log2(math.ceil(count / devices))))
+
+
+def local_pmap(function: Callable[..., Any], what: str) -> Callable[..., Any]:
+    """`pmap` over this host's devices alone, with a line before each compile."""
+
+    def announced(*args: Any) -> Any:
+        console.say(f"Compiling {what}...")  # runs only while tracing
+        return function(*args)
+
+    return jax.pmap(announced, AXIS, devices=jax.local_devices())

@@ -1,0 +1,121 @@
+"""The Python API: what `pixelcnn.load` returns."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+
+from pixelcnn.config import MAX_INT, canonical_precision
+from pixelcnn.data.split import Images, Split, as_labels
+from pixelcnn.errors import UserError
+from pixelcnn.inference import sampling, scoring
+from pixelcnn.storage import trees
+from pixelcnn.storage.saved_model import SavedModel
+
+_MAX_SAMPLE_BYTES = 2**33
+
+
+class TrainedModel:
+    """Weights that are ready to score and draw images.
+
+    Attributes:
+        network: the Linen module.
+        params: its parameters, for `network.apply({"params": params}, images)`.
+        step: the training step that they are from.
+        weights: "ema" or "raw".
+        precision: the arithmetic in use.
+        image_shape: the rows, columns and channels that it was trained on.
+        classes: the names of its labels, if it is class-conditional.
+    """
+
+    def __init__(self, saved: SavedModel, source: object, precision: str | None = None) -> None:
+        [(self.weights, arrays)] = saved.weights.items()
+        self.step, self.image_shape, self.classes = saved.step, saved.image_shape, saved.classes
+        self.precision = canonical_precision(precision or saved.settings.precision)
+        self.network = saved.network(self.precision)
+        self.params = trees.fill(saved.parameter_shapes(), arrays, source)
+        self._kernels = scoring.prepare(self.params)
+        self._scorer, self._sampler = scoring.Scorer(self.network), sampling.Sampler(self.network)
+
+    def bits_per_dim(
+        self, images: ArrayLike | Split, labels: ArrayLike | None = None, *, batch_size: int | None = None
+    ) -> Float[np.ndarray, " count"]:
+        """Each image's negative log-likelihood in bits per dimension. Images are uint8 (N,H,W,C)."""
+        return scoring.Scores.of(self.pixel_bits(images, labels, batch_size=batch_size)).per_image
+
+    def pixel_bits(
+        self, images: ArrayLike | Split, labels: ArrayLike | None = None, *, batch_size: int | None = None
+    ) -> Iterator[Float[np.ndarray, "batch rows columns"]]:
+        """Bits per dimension at each pixel, a batch at a time. An image's mean is its `bits_per_dim`."""
+        return self._scorer.batches(self._kernels, self._given(images, labels), _checked(batch_size))
+
+    def sample(
+        self,
+        count: int,
+        seed: int = 0,
+        *,
+        labels: ArrayLike | None = None,
+        temperature: float = 1.0,
+        batch_size: int | None = None,
+    ) -> Images:
+        """New images. Without `labels`, a class-conditional model goes through its classes in turn."""
+        _require_whole("count", count, 1, _MAX_SAMPLE_BYTES // math.prod(self.image_shape))
+        if labels is None and self.classes:
+            labels = np.arange(count) % len(self.classes)
+        given = self._fit(sampling.blank(count, self.image_shape, None), labels)
+        return self._draw(given, 0, seed, temperature, batch_size)
+
+    def complete(
+        self,
+        images: ArrayLike | Split,
+        keep_rows: int,
+        seed: int = 0,
+        *,
+        labels: ArrayLike | None = None,
+        temperature: float = 1.0,
+        batch_size: int | None = None,
+    ) -> Images:
+        """The images with everything below their first `keep_rows` rows drawn anew."""
+        return self._draw(self._given(images, labels), keep_rows, seed, temperature, batch_size)
+
+    def _given(self, images: ArrayLike | Split, labels: ArrayLike | None) -> Split:
+        return self._fit(images if isinstance(images, Split) else Split.of(images, source="images"), labels)
+
+    def _fit(self, split: Split, labels: Any) -> Split:
+        """The split with the channels and labels that the network takes."""
+        if labels is None and self.classes:
+            raise UserError("this model is class-conditional, so it needs a label for each image")
+        if labels is not None:
+            if not self.classes:
+                raise UserError("this model is not class-conditional, so it takes no labels")
+            labels = as_labels(
+                np.full(len(split), labels) if np.ndim(labels) == 0 else labels, len(split), "the input"
+            )
+            _require_whole("a label", int(labels.max()), 0, len(self.classes) - 1)
+        return dataclasses.replace(split, labels=labels).with_channels(self.image_shape[2])
+
+    def _draw(
+        self, given: Split, keep_rows: int, seed: int, temperature: float, batch_size: int | None
+    ) -> Images:
+        _require_whole("keep_rows", keep_rows, 0, given.shape[0])
+        _require_whole("seed", seed, 0, MAX_INT)
+        if not 0 <= temperature <= 100:
+            raise UserError(f"temperature must be from 0 to 100, not {temperature}")
+        options = {"keep_rows": keep_rows, "seed": seed, "batch_size": _checked(batch_size)}
+        return self._sampler.sample(self._kernels, given, temperature=temperature, **options)
+
+
+def _checked(batch_size: int | None) -> Any:
+    if batch_size is not None:
+        _require_whole("batch_size", batch_size, 1, MAX_INT)
+    return batch_size
+
+
+def _require_whole(name: str, value: Any, low: int, high: int) -> None:
+    if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise UserError(f"{name} must be a whole number from {low} to {high}, not {value!r}")

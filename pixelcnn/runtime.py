@@ -1,0 +1,63 @@
+"""Settings of the whole process, which the commands make before jax starts its devices."""
+
+import ctypes
+import importlib.util
+import logging
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+from pixelcnn.errors import UserError, brief
+
+_CACHE_BYTES = 2 * 2**30
+
+
+def configure(wanted_platform: str | None = None, deterministic: bool = False) -> None:
+    if deterministic:
+        # Autotuning picks kernels by their timing, so it would differ from one start to the next.
+        flags = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
+    no_plugins = not any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
+    if no_plugins or (wanted_platform or os.environ.get("JAX_PLATFORMS")) == "cpu":
+        _reuse_freed_memory()
+
+    import jax
+
+    # Orbax logs each failure at length before raising it, and we report what it raises.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    if wanted_platform == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "pixelcnn" / "xla"))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+
+
+def devices(wanted_platform: str | None = None) -> list[Any]:
+    """This process's devices, or an error if they are not of the wanted kind."""
+    import jax
+
+    try:
+        found = jax.local_devices()
+    except RuntimeError as error:
+        raise UserError(f"jax cannot start its devices: {brief(error)}") from error
+    if wanted_platform not in (None, found[0].platform):
+        extra = "cuda" if wanted_platform == "gpu" else wanted_platform
+        raise UserError(
+            f"platform={wanted_platform}, but jax found only {found[0].platform} devices; "
+            f"check the driver, and that the '{extra}' extra is installed"
+        )
+    return found
+
+
+def _reuse_freed_memory() -> None:
+    """Stops glibc from returning each step's scratch memory to the kernel.
+
+    XLA's CPU backend allocates it anew for every call, and the page faults take a third of the step.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
+        for option, value in ((arena_max, 1), (mmap_max, 0), (trim_threshold, -1)):
+            ctypes.CDLL(None).mallopt(option, value)

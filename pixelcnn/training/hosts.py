@@ -1,0 +1,164 @@
+"""Several processes: finding each other, and acting as one. With one process, all of this is free."""
+
+import contextlib
+import glob
+import importlib.util
+import json
+import os
+import sys
+import time
+import traceback
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from etils import epath
+from jax.experimental import multihost_utils
+
+from pixelcnn import console, files
+from pixelcnn.config import Settings
+from pixelcnn.errors import Diverged, Stopped, UserError, brief
+
+T = TypeVar("T")
+
+_STORAGE_WAIT_SECONDS = 10  # network file systems show another host's new file late
+
+
+class _Shared(UserError):
+    """A failure that every host raises at once."""
+
+
+def in_cluster(settings: Settings) -> bool:
+    """Decided from flags, the environment and device files. Nothing on the network is asked."""
+    if settings.num_processes:
+        return settings.num_processes > 1
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        return True
+    if "TPU_WORKER_HOSTNAMES" in os.environ:
+        return "," in os.environ["TPU_WORKER_HOSTNAMES"]
+    # A Cloud TPU VM learns its peers only from its metadata, which its TPU driver reads in any case.
+    chips = glob.glob("/dev/accel[0-9]*") + glob.glob("/dev/vfio/[0-9]*")
+    wanted = (
+        settings.platform or os.environ.get("JAX_PLATFORMS")
+    ) != "cpu" and "TPU_SKIP_MDS_QUERY" not in os.environ
+    return bool(chips and wanted and importlib.util.find_spec("libtpu"))
+
+
+@contextlib.contextmanager
+def joined(settings: Settings) -> Iterator[None]:
+    jax.config.update("jax_enable_preemption_service", False)  # it would replace our SIGTERM handler
+    options: dict[str, Any] = {}
+    if settings.coordinator:
+        loopback = settings.coordinator.startswith(("127.", "localhost:", "[::1]:"))
+        options = {
+            "coordinator_address": settings.coordinator,
+            "num_processes": settings.num_processes,
+            "process_id": settings.process_id,
+            "cluster_detection_method": "deactivate",
+            "coordinator_bind_address": settings.coordinator if loopback else None,
+        }
+    console.say("Waiting for the other hosts...")
+    try:
+        jax.distributed.initialize(**options)
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"the hosts could not find each other: {brief(error)}") from error
+    if not is_leader():
+        console.silence()
+    try:
+        yield
+    except (Stopped, Diverged, _Shared):
+        raise
+    except Exception as error:
+        # The other hosts do not know, so jax's exit handler would wait minutes for them to leave too.
+        if not isinstance(error, UserError | OSError | jax.errors.JaxRuntimeError) and "Gloo" not in str(
+            error
+        ):
+            traceback.print_exc()
+        print(f"error on host {jax.process_index()}: {brief(error)}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+def is_leader() -> bool:
+    """The leader alone reads and writes the run directory."""
+    return jax.process_index() == 0
+
+
+def gather(value: Any) -> list[Any]:
+    """Every host's JSON value."""
+    if jax.process_count() == 1:
+        return [value]
+    text = json.dumps(value).encode()
+    size = int(multihost_utils.process_allgather(np.int32(len(text))).max())
+    padded = np.frombuffer(text.ljust(1024 << (size // 1024).bit_length()), np.uint8)  # few sizes to compile
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def everywhere(function: Callable[[], T]) -> T:
+    """Runs the function on each host. If it fails on one, all raise, and none is left waiting."""
+    if jax.process_count() == 1:
+        return function()
+    result: Any = None
+    failure = None
+    try:
+        result = function()
+    except (UserError, OSError) as error:
+        failure = str(error)
+    for host, message in enumerate(gather(failure)):
+        if message is not None:
+            raise _Shared(f"{message} (on host {host})")
+    return result
+
+
+def on_leader(function: Callable[[], T]) -> T | None:
+    return everywhere(lambda: function() if is_leader() else None)
+
+
+def broadcast(tree: Any, template: Any) -> Any:
+    """The leader's arrays, bit for bit. All have 4-byte elements."""
+    if jax.process_count() == 1:
+        return tree
+    likes, structure = jax.tree.flatten(template)
+    sizes = [like.size for like in likes]
+    if is_leader():  # as integers, because the broadcast is a sum, and -0.0 + 0.0 is 0.0
+        words = np.concatenate([np.ravel(leaf).view(np.uint32) for leaf in jax.tree.leaves(tree)])
+    else:
+        words = np.zeros(sum(sizes), np.uint32)
+    parts = np.split(np.asarray(multihost_utils.broadcast_one_to_all(words)), np.cumsum(sizes)[:-1])
+    leaves = [part.view(like.dtype).reshape(like.shape) for part, like in zip(parts, likes, strict=True)]
+    return jax.tree.unflatten(structure, leaves)
+
+
+def require_agreement(facts: dict[str, Any]) -> None:
+    first, *others = gather(facts)
+    for host, theirs in enumerate(others, 1):
+        for name in first:
+            if theirs.get(name) != first[name]:
+                raise _Shared(
+                    f"the hosts disagree on {name}: {first[name]} on host 0, {theirs.get(name)} on host {host}"
+                )
+
+
+def require_shared_storage(directory: epath.Path) -> None:
+    """After a preemption any host may be the leader, so each must see the same run directory."""
+    if jax.process_count() == 1:
+        return
+    name = f".shared-{gather(uuid.uuid4().hex)[0]}"
+
+    def look() -> None:
+        deadline = time.monotonic() + _STORAGE_WAIT_SECONDS
+        while not (directory / name).exists():
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"{directory} is not the directory that host 0 sees: "
+                    "the run directory must be on shared storage, a bucket or a network mount"
+                )
+            time.sleep(0.5)
+
+    on_leader(lambda: files.write(directory / name, ""))
+    try:
+        everywhere(look)
+    finally:
+        if is_leader():
+            (directory / name).unlink()

@@ -1,0 +1,102 @@
+"""Writes what happens to `metrics.jsonl`, to TensorBoard and to the person watching."""
+
+import math
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import tensorboardX
+
+from pixelcnn import console, files
+from pixelcnn.config import PUBLISHED_BPD
+from pixelcnn.data import cifar
+from pixelcnn.storage import pictures
+from pixelcnn.storage.metrics import Line, MetricsLog
+from pixelcnn.storage.run_directory import RunDirectory
+from pixelcnn.training import provenance
+from pixelcnn.training.job import Job
+
+
+class Logbook:
+    """The leader's. `step` is the one that the run resumes after."""
+
+    def __init__(self, job: Job, run: RunDirectory, step: int) -> None:
+        self._job, self._run = job, run
+        self.metrics = MetricsLog(run.metrics_file, step)
+        devices = provenance.environment(job.settings.precision)["devices"]
+        self._peak = (provenance.peak_flops(devices["kind"]) or 0) * devices["count"]
+        # tensorboardX loses an error in its thread and then blocks, so it writes to scratch and we copy.
+        self._scratch = tempfile.TemporaryDirectory(prefix="pixelcnn-events-")
+        self._events = tensorboardX.SummaryWriter(self._scratch.name, purge_step=step + 1)
+        self._copied = 0
+
+    def training(self, line: Line) -> None:
+        flops = line["images_per_second"] * self._job.flops_per_image
+        speed = {"model_flops_per_second": flops} | (
+            {"share_of_peak": flops / self._peak} if self._peak else {}
+        )
+        self._write(line, speed)
+        console.say(
+            f"step {line['step']:,}: train {line['train_bpd']:.4f} bits/dim, gradient norm {line['grad_norm']:.3g}, "
+            f"{line['images_per_second']:,.1f} images/s, {flops / 1e9:,.0f} GFLOP/s"
+            + (f" ({flops / self._peak:.0%} of the bfloat16 peak)" if self._peak else "")
+            + (f", {line['skipped_steps']} non-finite steps skipped so far" if line["skipped_steps"] else "")
+        )
+
+    def evaluation(self, line: Line) -> None:
+        self._write(line)
+        text = (
+            f"step {line['step']:,}: test {line['test_bpd']:.4f} bits/dim on {line['test_examples']:,} images"
+        )
+        facts = self._job.data.facts
+        if facts["test_hash"] == cifar.TEST_HASH and line["test_examples"] == facts["test_examples"]:
+            text += f" ({line['test_bpd'] - PUBLISHED_BPD:+.4f} from the published {PUBLISHED_BPD})"
+        if "validation_bpd" in line:
+            text += f", validation {line['validation_bpd']:.4f}"
+        if "test_bpd_fp32" in line and self._job.settings.precision != "fp32":
+            text += f", {line['test_bpd_fp32']:.4f} when scored in fp32"
+        console.say(text)
+
+    def samples(self, step: int, images: np.ndarray) -> None:
+        grid = pictures.grid(images)
+        self._events.add_image("samples", grid, step, dataformats="HWC")
+        pictures.write_png(self._run.sample_file(step), grid)
+        console.say(f"step {step:,}: samples in {self._run.sample_file(step)}")
+
+    def has_evaluation(self, step: int) -> bool:
+        return any(line["step"] == step and "test_bpd" in line for line in self.metrics.lines)
+
+    def best_step(self) -> int | None:
+        """By validation score. The test score never chooses anything."""
+        scored = [line for line in self.metrics.lines if line.get("validation_bpd") is not None]
+        return min(scored, key=lambda line: line["validation_bpd"])["step"] if scored else None
+
+    def sync(self) -> None:
+        self.metrics.sync()
+        self._copy_events()
+
+    def close(self) -> None:
+        self._events.close()
+        try:
+            self._copy_events()
+        finally:
+            self._scratch.cleanup()
+
+    def _write(self, line: Line, extra: Line | None = None) -> None:
+        self.metrics.append(line)
+        for name, value in (line | (extra or {})).items():
+            if name != "step" and math.isfinite(value):
+                self._events.add_scalar(name, value, line["step"])
+        if not files.is_remote(self._run.path):
+            self._copy_events()
+
+    def _copy_events(self) -> None:
+        self._events.flush()
+        [source] = Path(self._scratch.name).iterdir()
+        target = self._run.path / source.name
+        if files.is_remote(target):
+            target.write_bytes(source.read_bytes())
+            return
+        with source.open("rb") as new, open(target, "ab") as file:
+            new.seek(self._copied)
+            self._copied += file.write(new.read())

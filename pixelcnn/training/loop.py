@@ -1,0 +1,175 @@
+"""The training loop."""
+
+import collections
+import contextlib
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from pixelcnn import console, runtime
+from pixelcnn.config import Settings
+from pixelcnn.errors import Diverged, Stopped
+from pixelcnn.inference import devices
+from pixelcnn.storage.run_directory import RunDirectory
+from pixelcnn.training import divergence, hosts, optimizer, resume
+from pixelcnn.training import step as train_step
+from pixelcnn.training.evaluation import Evaluator, Interrupted
+from pixelcnn.training.job import Job
+from pixelcnn.training.recorder import Recorder
+from pixelcnn.training.signals import StopRequest
+from pixelcnn.training.state import TrainState
+from pixelcnn.training.step import Controls, Report
+from pixelcnn.training.timing import Profiler, Speedometer
+
+_PER_HOST = ("process_id", "coordinator", "workdir", "dataset", "data_dir", "init_from")
+
+
+def train(settings: Settings, stop: StopRequest | None = None) -> RunDirectory:
+    """Starts the run that the settings describe, or resumes it, and takes it to its last step."""
+    stop = stop or StopRequest()
+    runtime.devices(settings.platform)
+    hosts.require_agreement({name: x for name, x in settings.to_dict().items() if name not in _PER_HOST})
+    job = hosts.everywhere(lambda: Job.prepare(settings))
+    found = {"the data": job.data.facts["hash"], "the weights of init_from": job.record()["parent"]}
+    hosts.require_agreement(
+        found | {"devices": jax.local_device_count(), "micro-batch": job.layout.microbatch_size}
+    )
+
+    run = RunDirectory(settings.workdir or settings.default_workdir())
+    job.introduce(run)
+    with contextlib.ExitStack() as stack:
+        hosts.on_leader(lambda: stack.enter_context(run.locked()))
+        hosts.require_shared_storage(run.path)
+        template = TrainState.template(settings, job.shapes)
+        step, state = hosts.on_leader(lambda: resume.starting_point(job, run, template)) or (0, None)
+        step, state = hosts.gather(step)[0], devices.replicate(hosts.broadcast(state, template))
+        if step > job.total_steps:
+            console.say(f"That is past step {job.total_steps:,}, so there is nothing to do.")
+            return run
+        stop.at_once = False
+        recorder = stack.enter_context(Recorder(job, run, step))
+        _Loop(job, recorder, stop, state).run(step)
+    return run
+
+
+class _Loop:
+    def __init__(self, job: Job, recorder: Recorder, stop: StopRequest, state: TrainState) -> None:
+        self.job, self.settings, self.recorder, self.stop, self.state = (
+            job,
+            job.settings,
+            recorder,
+            stop,
+            state,
+        )
+        self.evaluator = Evaluator(job, stop)
+        self.speed = Speedometer(job.settings.batch_size)
+
+    def run(self, start: int) -> None:
+        if start:
+            self.pause(
+                start, stopping=False, save=False
+            )  # a signal may have cut that step's evaluation short
+        running: collections.deque[tuple[int, Report]] = collections.deque()
+        if start == self.job.total_steps:
+            return
+        compiled = self.compile(start + 1)
+        profiler = Profiler(
+            self.settings.profile_range if hosts.is_leader() else range(0), self.recorder.run.path
+        )
+        with console.progress("training", self.job.total_steps, start) as advance, profiler:
+            for step in range(start + 1, self.job.total_steps + 1):
+                with self.speed.excluding():
+                    profiler.before(step)
+                self.state, report = compiled(*self.arguments(step))
+                running.append((step, report))
+                # The devices have this step before the host reads the last one's report, so they never wait.
+                stopping = save = False
+                wait = self.pauses_at(step) or self.prefers_to_wait()
+                while len(running) > (0 if wait or stopping or save else 1):
+                    wants_stop, wants_save = self.read(*running.popleft())
+                    stopping, save = stopping or wants_stop, save or wants_save
+                    advance(1)
+                if not running:
+                    self.pause(step, stopping or self.lone_stop(), save)
+
+    def compile(self, step: int) -> Any:
+        """Ahead of time, so that a step that needed a second compile would fail, not stall."""
+        console.say("Compiling the training step...")
+        with self.speed.excluding():
+            return train_step.build(self.job.network, self.settings).lower(*self.arguments(step)).compile()
+
+    def arguments(self, step: int) -> tuple[TrainState, train_step.Batch, Controls]:
+        votes = self.stop.requested, self.recorder.overdue()
+        controls = Controls.at(self.settings, step, self.job.total_steps, self.due(step, "log"), votes)
+        return self.state, self.batch(step), controls.for_devices(jax.local_device_count())
+
+    def read(self, step: int, report: Report) -> np.ndarray:
+        """Waits for a step's report and logs it. Gives the hosts' votes."""
+        report = devices.to_host(report)
+        self.speed.count_step()
+        diverged = report.skipped_in_a_row >= self.settings.max_skipped_steps
+        if self.due(step, "log") or diverged:
+            line = {name: float(report.means[name]) for name in ("train_bpd", "grad_norm")}
+            line["learning_rate"] = optimizer.learning_rate(self.settings, step, self.job.total_steps)
+            line["images_per_second"] = self.speed.take()
+            self.recorder.training({"step": step, **line, "skipped_steps": int(report.skipped)})
+        if diverged:
+            self.give_up(step)
+        return report.votes
+
+    def pause(self, step: int, stopping: bool, save: bool) -> None:
+        """Does what is due after a step while the devices stand still."""
+        with self.speed.excluding():
+            try:
+                if not stopping and self.due(step, "eval") and not self.recorder.has_evaluation(step):
+                    save |= self.recorder.evaluation(
+                        self.evaluator.line(step, devices.to_host(self.state.ema))
+                    )
+                if not (stopping or self.lone_stop()) and self.due(step, "sample"):
+                    self.recorder.samples(
+                        step, lambda: self.evaluator.samples(devices.to_host(self.state.ema))
+                    )
+            except Interrupted:
+                stopping = True
+            stopping = stopping or self.lone_stop()
+            if save or stopping or self.due(step, "checkpoint") or self.due(step, "keep"):
+                self.recorder.save(step, self.state)
+        if stopping:
+            raise Stopped(f"stopped and saved at step {step:,}; the same command resumes")
+
+    def give_up(self, step: int) -> None:
+        console.say("Compiling a search for the first layer that went wrong...")
+        params = devices.to_host(self.state.params)
+        fault = divergence.first_fault(self.job.network, params, self.batch(step), self.settings.seed, step)
+        where = next(filter(None, hosts.gather(fault)), "the sum of the gradients")
+        self.recorder.divergence(step, where)
+        raise Diverged(
+            f"diverged at step {step:,} after {self.settings.max_skipped_steps} non-finite steps in a row, "
+            f"first in {where}; try a lower learning_rate or clip_norm in a new run"
+        )
+
+    def batch(self, step: int) -> train_step.Batch:
+        return self.job.layout.batch(
+            self.settings, self.job.data.train, step, jax.process_index(), jax.process_count()
+        )
+
+    def due(self, step: int, what: str) -> bool:
+        every = getattr(self.settings, f"{what}_every_steps")
+        if what == "sample" and step < (every or math.inf):
+            return False  # a short run would spend longer compiling the sampler than training
+        return step == self.job.total_steps or bool(every and step % every == 0)
+
+    def pauses_at(self, step: int) -> bool:
+        profiled = self.settings.profile_range
+        at_edge = bool(profiled) and step in (profiled[0] - 1, profiled[-1])
+        return at_edge or any(self.due(step, what) for what in ("eval", "sample", "checkpoint", "keep"))
+
+    def lone_stop(self) -> bool:
+        """A single process needs no vote."""
+        return self.stop.requested and jax.process_count() == 1
+
+    def prefers_to_wait(self) -> bool:
+        """With slow steps, running ahead gains nothing and doubles the wait after a signal."""
+        return self.lone_stop() or (jax.process_count() == 1 and self.speed.step_seconds > 1)

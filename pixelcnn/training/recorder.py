@@ -1,0 +1,70 @@
+"""All that the loop writes. Every host calls it, and the leader alone touches storage."""
+
+import contextlib
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from pixelcnn.inference import devices
+from pixelcnn.storage import checkpoints
+from pixelcnn.storage.metrics import Line
+from pixelcnn.storage.run_directory import RunDirectory
+from pixelcnn.training import hosts
+from pixelcnn.training.job import Job
+from pixelcnn.training.logbook import Logbook
+from pixelcnn.training.state import TrainState
+
+
+class Recorder(contextlib.ExitStack):
+    """Leaving it waits for the last save. `step` is the one that the run resumes after."""
+
+    def __init__(self, job: Job, run: RunDirectory, step: int) -> None:
+        super().__init__()
+        self.run, self._settings = run, job.settings
+        self._saved_step, self._saved_at = step, time.monotonic()
+        self._retention = checkpoints.Retention(job.settings.keep_checkpoints, job.settings.keep_every_steps)
+        hosts.on_leader(lambda: self._open(job, step))
+
+    def _open(self, job: Job, step: int) -> None:
+        self._logbook = self.enter_context(contextlib.closing(Logbook(job, self.run, step)))
+        self._writer = self.enter_context(
+            contextlib.closing(checkpoints.Writer(self.run.checkpoints, self._retention))
+        )
+
+    def training(self, line: Line) -> None:
+        """The one call that does not make the hosts wait for each other."""
+        if hosts.is_leader():
+            self._writer.check()
+            self._logbook.training(line)
+
+    def has_evaluation(self, step: int) -> bool:
+        return hosts.gather(hosts.is_leader() and self._logbook.has_evaluation(step))[0]
+
+    def evaluation(self, line: Line) -> bool:
+        """Whether this is the best validation score so far, which earns a checkpoint."""
+        hosts.on_leader(lambda: self._logbook.evaluation(line))
+        return hosts.gather(hosts.is_leader() and self._logbook.best_step() == line["step"])[0]
+
+    def samples(self, step: int, draw: Callable[[], np.ndarray]) -> None:
+        hosts.on_leader(lambda: self.run.sample_file(step).exists() or self._logbook.samples(step, draw()))
+
+    def divergence(self, step: int, where: str) -> None:
+        hosts.on_leader(
+            lambda: self._logbook.metrics.append({"step": step, "diverged": True, "first_fault": where})
+        )
+
+    def overdue(self) -> bool:
+        """Whether the clock calls for a checkpoint."""
+        return 0 < 60 * self._settings.checkpoint_every_minutes < time.monotonic() - self._saved_at
+
+    def save(self, step: int, state: TrainState) -> None:
+        def start() -> None:
+            self._logbook.sync()
+            self._writer.wait()  # the last save is still pruning by the last best step
+            self._retention.best = self._logbook.best_step()
+            self._writer.save(step, devices.to_host(state).to_items())
+
+        if step != self._saved_step:
+            hosts.on_leader(start)
+            self._saved_step, self._saved_at = step, time.monotonic()

@@ -1,0 +1,80 @@
+"""Finds where a run stands, and refuses to continue it as a different one."""
+
+from typing import Any
+
+from pixelcnn import console, files
+from pixelcnn.errors import UserError
+from pixelcnn.storage import checkpoints
+from pixelcnn.storage.run_directory import RunDirectory
+from pixelcnn.training.job import Job
+from pixelcnn.training.state import TrainState
+
+_ENVIRONMENT = ("versions", "commit", "devices", "arithmetic", "microbatch_size")
+
+
+def starting_point(job: Job, run: RunDirectory, template: TrainState) -> tuple[int, TrainState]:
+    """The last step that is saved whole, and the state after it. Brings the run's records up to date."""
+    record, stored = job.record(), _stored_record(run)
+    if stored:
+        _require_same_run(job, record, run, stored)
+    step, items, damage = checkpoints.read_newest(run.checkpoints)
+    if step is None and len(damage) > 1:
+        # More likely a fault of this machine than of the files, and starting again would cost the whole run.
+        raise UserError(
+            f"none of the {len(damage)} checkpoints opens, so nothing was changed: {damage[max(damage)]}"
+        )
+    for damaged, why in damage.items():
+        folder = checkpoints.set_aside(run.checkpoints, damaged, why)
+        if run.metrics_file.exists() and folder.is_dir():  # its later lines are about to be dropped
+            files.write(folder / run.metrics_file.name, run.metrics_file.read_bytes())
+
+    if step is None:
+        run.describe(job.settings, record)
+        return 0, TrainState.initial(job.settings, job.first_params())
+    state = template.filled(items, run.checkpoints / str(step))
+    if step <= job.total_steps:
+        run.describe(job.settings, record | _history(stored, record, step))
+    console.say(f"Resuming from step {step:,}.")
+    return step, state
+
+
+def _stored_record(run: RunDirectory) -> dict[str, Any]:
+    """The record of a run that has something to lose, if there is one here."""
+    if checkpoints.steps(run.checkpoints) or (run.metrics_file.exists() and run.metrics_file.stat().length):
+        return run.record()
+    if run.record_file.exists() or run.config_file.exists():
+        if not run.record_file.exists():
+            raise UserError(f"{run} holds a config.json that is not a run's: choose another workdir")
+        run.record()
+    return {}
+
+
+def _require_same_run(job: Job, record: dict[str, Any], run: RunDirectory, stored: dict[str, Any]) -> None:
+    was, now = run.settings().defining(), job.settings.defining()
+    # Paths differ between machines, so what they hold is compared.
+    same = {
+        "dataset": stored["data"]["hash"] == record["data"]["hash"],
+        "init_from": stored["parent"] == record["parent"],
+    }
+    changes = [
+        f"{name} was {was[name]}, now {now[name]}"
+        for name in was.keys() & now.keys() - same.keys()
+        if was[name] != now[name]
+    ]
+    for name in same:
+        if not same[name] and was[name] != now[name]:
+            changes.append(f"{name} was {was[name]}, now {now[name]}")
+        elif not same[name] and not changes:
+            changes.append(f"{name} {now[name]} no longer holds the same content")
+    if changes:
+        raise UserError(
+            f"{run} is a different run: {'; '.join(sorted(changes))}. Restore that, or choose another workdir"
+        )
+
+
+def _history(stored: dict[str, Any], record: dict[str, Any], step: int) -> dict[str, Any]:
+    """Keeps note of the hardware and code of earlier parts of the run, where they differ."""
+    earlier = stored.get("earlier", [])
+    if any(stored[key] != record[key] for key in _ENVIRONMENT):
+        earlier = [*earlier, {"until_step": step} | {key: stored[key] for key in _ENVIRONMENT}]
+    return {"earlier": earlier} if earlier else {}
