@@ -53,7 +53,7 @@ class Split:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, which: slice | np.ndarray) -> "Split":
+    def __getitem__(self, which: slice | np.ndarray | list[int]) -> "Split":
         labels = None if self.labels is None else self.labels[which]
         return dataclasses.replace(self, indices=self.indices[which], labels=labels)
 

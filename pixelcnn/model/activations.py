@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Float, Key
+from jaxtyping import Bool, Float, Key, UInt32
 
 from pixelcnn.model.precision import Arithmetic
 
@@ -49,14 +49,17 @@ def dropout_masks(
     keys: Key[Array, " batch"], count: int, shape: tuple[int, ...], rate: float
 ) -> list[Bool[Array, "batch *shape"]]:
     """`count` masks of survivors. An image's masks depend on its own key alone."""
-    if rate != 0.5:
-        block_keys = jax.vmap(lambda key: jax.random.split(key, count), out_axes=1)(keys)
-        draw = jax.vmap(lambda key: jax.random.bernoulli(key, jnp.float32(1 - rate), shape))
-        return [draw(keys) for keys in block_keys]
-    # A fair coin needs one random bit, not 32.
-    packed = (count, *shape[:-1], math.ceil(shape[-1] / 32))
-    words = jax.vmap(lambda key: jax.random.bits(key, packed, jnp.uint32), out_axes=1)(keys)
-    return [_unpack(block, shape[-1]) for block in words]
+    if rate == 0.5:  # a fair coin needs one random bit, not 32
+        words = random_words(keys, (count, *shape[:-1], math.ceil(shape[-1] / 32)))
+        return [_unpack(words[:, block], shape[-1]) for block in range(count)]
+    masks = random_words(keys, (count, *shape)) >= jnp.uint32(int(rate * 2**32))
+    return [masks[:, block] for block in range(count)]
+
+
+def random_words(keys: Key[Array, " batch"], shape: tuple[int, ...]) -> UInt32[Array, "batch *shape"]:
+    # Drawn flat: given several short axes, the CPU's compiler unrolls them all and takes minutes.
+    words = jax.vmap(lambda key: jax.random.bits(key, (math.prod(shape),), jnp.uint32))(keys)
+    return words.reshape(-1, *shape)
 
 
 @functools.partial(jax.jit, static_argnums=1)

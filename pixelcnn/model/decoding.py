@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxtyping import Int, Key, UInt8
 
 from pixelcnn.model import mixture
+from pixelcnn.model.activations import random_words
 from pixelcnn.model.cache import Cache, PixelFeed, RowFeed, Survey
 from pixelcnn.model.layers import Context, Params
 from pixelcnn.model.network import RESOLUTIONS, PixelCNN
@@ -80,7 +81,7 @@ def sample(
 ) -> UInt8[Array, "batch rows columns channels"]:
     """Draws every row of `given` from `keep_rows` on. An image's noise depends on its own key alone."""
     _, rows, columns, channels = given.shape
-    bits = jax.vmap(lambda key: jax.random.bits(key, (rows, columns, 1 + channels), jnp.uint32))(keys)
+    bits = random_words(keys, (rows, columns, 1 + channels))
     uniform = ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-23  # symmetric, and never 0 or 1
 
     def choose(outputs: Array, row: Array, column: Array) -> tuple[Array, None]:

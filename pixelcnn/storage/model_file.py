@@ -17,6 +17,13 @@ FORMAT_VERSION = 1
 _DESCRIPTION = ("settings", "provenance", "step")
 
 
+def require_name(path: str) -> None:
+    """Keeps arguments given in the wrong order from overwriting a checkpoint."""
+    if not path.endswith(".safetensors"):
+        raise UserError(f"the output's name must end in .safetensors, and {path} does not")
+    files.require_writable(path)
+
+
 def write(path: files.PathLike, model: SavedModel) -> None:
     tensors = {
         f"{kind}/{name}": array.copy(order="C")

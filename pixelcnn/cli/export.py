@@ -1,0 +1,24 @@
+"""Write a model's weights, settings and provenance as one safetensors file."""
+
+import argparse
+import dataclasses
+
+from pixelcnn.cli import flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser)
+    parser.add_argument("output", metavar="F.safetensors")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from pixelcnn.storage import model_file, trees
+    from pixelcnn.storage.models import open_model
+
+    model_file.require_name(arguments.output)
+    model = open_model(arguments.model, arguments.weights, arguments.step)
+    trees.fill(model.parameter_shapes(), *model.weights.values(), arguments.model)
+    if arguments.precision:  # the file's default; its provenance keeps the arithmetic that trained it
+        model = dataclasses.replace(model, settings=model.settings.replace(precision=arguments.precision))
+    model_file.write(arguments.output, model)
+    print(arguments.output)

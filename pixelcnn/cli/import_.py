@@ -1,0 +1,24 @@
+"""Convert a checkpoint of OpenAI's code, the PyTorch port or the retired Flax example into a model file."""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="for TensorFlow, its prefix or either file")
+    parser.add_argument("output", metavar="F.safetensors")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from pixelcnn import console
+    from pixelcnn.storage import foreign, model_file
+
+    model_file.require_name(arguments.output)
+    model = foreign.read(arguments.checkpoint)
+    model_file.write(arguments.output, model)
+    size = model.settings
+    console.say(
+        f"Imported the {' and '.join(model.weights)} weights of a {model.record['imported']['from']} model: "
+        f"n_resnet={size.n_resnet}, n_feature={size.n_feature}, n_logistic_mix={size.n_logistic_mix}"
+        + (f", {len(model.classes)} classes" if model.classes else "")
+    )
+    print(arguments.output)
