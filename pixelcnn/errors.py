@@ -32,6 +32,4 @@ def require_format(found: object, newest: int, source: object) -> None:
     if not isinstance(found, int) or found < 1:
         raise UserError(f"{source} has no valid format version")
     if found > newest:
-        raise UserError(
-            f"{source} has format version {found}, and this release reads up to {newest}: upgrade pixelcnn"
-        )
+        raise UserError(f"{source} has format version {found}, and this release reads up to {newest}: upgrade pixelcnn")

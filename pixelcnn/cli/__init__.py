@@ -56,9 +56,7 @@ def _dispatch(name: str = "--help", *argv: str) -> None:
     elif name not in COMMANDS:
         raise UserError(f"unknown command {name!r}{suggest(name, COMMANDS)} (`pixelcnn --help` lists them)")
     else:
-        command = importlib.import_module(
-            f"pixelcnn.cli.{name}_" if name == "import" else f"pixelcnn.cli.{name}"
-        )
+        command = importlib.import_module(f"pixelcnn.cli.{name}_" if name == "import" else f"pixelcnn.cli.{name}")
         parser = Parser(prog=f"pixelcnn {name}", description=command.__doc__)
         command.add_arguments(parser)
         command.run(parser.parse(argv))

@@ -46,9 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         images = selection.own_images(saved, arguments.split, arguments.data_dir)
     as_logged = not arguments.dataset and arguments.split == "test"
-    images = images[
-        : getattr(arguments, "eval_examples", saved.settings.eval_examples if as_logged else None)
-    ]
+    images = images[: getattr(arguments, "eval_examples", saved.settings.eval_examples if as_logged else None)]
 
     model = TrainedModel(saved, arguments.model, arguments.precision)
     batches = model.pixel_bits(images, images.labels, batch_size=arguments.batch_size)

@@ -28,9 +28,7 @@ class _Setting(argparse.Action):
 def add_arguments(parser: argparse.ArgumentParser, listed: bool = False) -> None:
     """`listed` says whether `--help` shows them all."""
     parser.set_defaults(given={}, spellings={})
-    parser.add_argument(
-        "--config", metavar="NAME|FILE", help=f"a config file, or one of: {', '.join(presets())}"
-    )
+    parser.add_argument("--config", metavar="NAME|FILE", help=f"a config file, or one of: {', '.join(presets())}")
     if not listed:
         parser.epilog = "It also takes the settings that `pixelcnn train --help` lists."
     for name, rule in config.RULES.items():
@@ -38,9 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser, listed: bool = False) -> None
         text = rule.meaning + (f": {', '.join(rule.choices)}" if rule.choices else "")
         common: dict[str, Any] = {"dest": name, "action": _Setting, "default": argparse.SUPPRESS}
         if switch:
-            parser.add_argument(
-                f"--no{name}", f"--noconfig.{name}", nargs=0, help=argparse.SUPPRESS, **common
-            )
+            parser.add_argument(f"--no{name}", f"--noconfig.{name}", nargs=0, help=argparse.SUPPRESS, **common)
             common |= {"nargs": "?", "const": "true"}
         shown = text + ("" if default is None else f" ({default})") if listed else argparse.SUPPRESS
         metavar = {int: "N", float: "X", bool: "BOOL", str: "S"}[config.kind(name)]
@@ -88,6 +84,4 @@ def resolve(arguments: argparse.Namespace, more: Mapping[str, Any] | None = None
     settings = Settings.of(values | given)
     # So that the run can be evaluated and resumed from any folder.
     paths = ["data_dir", "init_from", *(["dataset"] if is_path(settings.dataset) else [])]
-    return settings.replace(
-        **{name: str(files.absolute(x)) for name in paths if (x := getattr(settings, name))}
-    )
+    return settings.replace(**{name: str(files.absolute(x)) for name in paths if (x := getattr(settings, name))})

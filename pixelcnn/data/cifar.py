@@ -38,9 +38,7 @@ def find(folder: Path) -> Path | None:
 
 
 def read_folder(folder: Path) -> Source:
-    return _assemble(
-        {name: (folder / name).read_bytes() for name in _FILES if (folder / name).exists()}, folder
-    )
+    return _assemble({name: (folder / name).read_bytes() for name in _FILES if (folder / name).exists()}, folder)
 
 
 def read_archive(file: IO[bytes], source: object) -> Source:

@@ -70,13 +70,9 @@ class Dataset:
                 raise UserError(f"{settings.dataset} has one image: training needs another to test on")
             train, test = _hold_out(train, max(1, len(train) // TEST_SHARE))
         if train.shape != test.shape:
-            raise UserError(
-                f"{settings.dataset} has {train.shape} training images but {test.shape} test images"
-            )
+            raise UserError(f"{settings.dataset} has {train.shape} training images but {test.shape} test images")
         if settings.class_conditional and (train.labels is None or test.labels is None):
-            raise UserError(
-                f"class_conditional needs a label for every image, and {settings.dataset} lacks them"
-            )
+            raise UserError(f"class_conditional needs a label for every image, and {settings.dataset} lacks them")
         if settings.validation_examples >= len(train):
             raise UserError(
                 f"validation_examples={settings.validation_examples} leaves none of {len(train)} training images"

@@ -37,9 +37,7 @@ def read(name: str, data_dir: str | None) -> Source:
         source = arrays.read_npz(decoded)
     else:
         found = _decode(builder)
-        source = Source.numbered(
-            *(Split.of(found[x], found.get(y), name) for x, y in _KEYS.values() if x in found)
-        )
+        source = Source.numbered(*(Split.of(found[x], found.get(y), name) for x, y in _KEYS.values() if x in found))
         if not files.is_remote(builder.data_dir):
             _store(decoded, found)
     label = builder.info.features.get("label")
@@ -86,9 +84,7 @@ def _decode(builder: Any) -> dict[str, np.ndarray]:
                 for example in _stored_examples(builder, name):
                     examples.append(example)
                     if example["image"].shape != examples[0]["image"].shape:
-                        raise UserError(
-                            f"{builder.name} has images of several sizes: use a folder and --image_size"
-                        )
+                        raise UserError(f"{builder.name} has images of several sizes: use a folder and --image_size")
                     advance(1)
             if len(examples) != expected:
                 raise OSError(f"{len(examples)} examples of {expected}")

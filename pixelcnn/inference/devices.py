@@ -20,9 +20,7 @@ def replicate(tree: Any, devices: Sequence[Any] | None = None) -> Any:
     """A copy on each device, laid out as `pmap` lays out its results, so that it compiles once."""
     devices = devices or jax.local_devices()
     sharding = NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec(AXIS))
-    return jax.device_put(
-        jax.tree.map(lambda x: np.broadcast_to(x, (len(devices), *np.shape(x))), tree), sharding
-    )
+    return jax.device_put(jax.tree.map(lambda x: np.broadcast_to(x, (len(devices), *np.shape(x))), tree), sharding)
 
 
 def to_host(tree: Any) -> Any:

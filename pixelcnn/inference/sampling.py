@@ -25,9 +25,7 @@ class Sampler:
         def draw(kernels: Any, given: jax.Array, labels: Any, numbers: jax.Array, how: dict[str, Any]) -> Any:
             root = jax.random.key(how["seed"], impl="threefry2x32")
             keys = jax.vmap(jax.random.fold_in, (None, 0))(root, numbers)
-            return decoding.sample(
-                network, kernels, keys, given, how["keep_rows"], labels, how["temperature"]
-            )
+            return decoding.sample(network, kernels, keys, given, how["keep_rows"], labels, how["temperature"])
 
         self._draw = devices.local_pmap(draw, "the sampler")
 
@@ -43,9 +41,7 @@ class Sampler:
     ) -> Images:
         """Draws each given image from `keep_rows` down. Image i's noise depends on the seed and i alone."""
         count, most = jax.local_device_count(), 64 if jax.default_backend() == "cpu" else 256
-        each = devices.per_device_batch(
-            len(given), batch_size, cost.sampling_bytes(self._network, given.shape), most
-        )
+        each = devices.per_device_batch(len(given), batch_size, cost.sampling_bytes(self._network, given.shape), most)
         size = batch_size or count * each
         how = {
             "seed": np.int32(seed),

@@ -52,9 +52,7 @@ class Scorer:
         self._network = network
 
         def pixel_bits(kernels: Any, images: jax.Array, labels: jax.Array | None) -> jax.Array:
-            return mixture.pixel_bits(
-                network.apply({"params": kernels}, images, labels), images, network.variant
-            )
+            return mixture.pixel_bits(network.apply({"params": kernels}, images, labels), images, network.variant)
 
         policy = Policy.of(network.precision)
         only = f" ({policy.only} only)" if policy.only else ""
@@ -63,9 +61,7 @@ class Scorer:
     def batches(self, kernels: Any, split: Split, batch_size: int | None = None) -> Iterator[np.ndarray]:
         """Each pixel's bits/dim, (images, rows, columns), a batch at a time. `kernels` is from `prepare`."""
         count = jax.local_device_count()
-        each = devices.per_device_batch(
-            len(split), batch_size, cost.scoring_bytes(self._network, split.shape), 64
-        )
+        each = devices.per_device_batch(len(split), batch_size, cost.scoring_bytes(self._network, split.shape), 64)
         size = batch_size or count * each
         running: collections.deque[tuple[jax.Array, int]] = collections.deque()
         with console.progress("scoring images", len(split)) as advance:

@@ -26,9 +26,7 @@ def own_images(model: SavedModel, split: str, data_dir: str | None = None) -> Sp
     return _labelled(model, images, data.classes)
 
 
-def other_images(
-    model: SavedModel, dataset: str, split: str, data_dir: str | None, image_size: int | None
-) -> Split:
+def other_images(model: SavedModel, dataset: str, split: str, data_dir: str | None, image_size: int | None) -> Split:
     """A split of any data set, or all of one that has no test split."""
     if split == "validation":
         raise UserError("only a model's own data has a validation split: leave out --dataset")
@@ -47,3 +45,8 @@ def _labelled(model: SavedModel, images: Split, names: tuple[str, ...]) -> Split
     if not any(all(map(str.isdecimal, classes)) for classes in (names, model.classes)):
         raise UserError(f"the model has no class {min(set(names) - set(model.classes))!r}")
     return images  # one side has only numbers, so they are taken as they are
+
+
+def require_labels(model: SavedModel, images: Split) -> None:
+    if model.classes and (images.labels is None or images.labels.max() >= len(model.classes)):
+        raise UserError(f"this model is class-conditional, so each image needs a label below {len(model.classes)}")

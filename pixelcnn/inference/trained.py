@@ -93,15 +93,11 @@ class TrainedModel:
         if labels is not None:
             if not self.classes:
                 raise UserError("this model is not class-conditional, so it takes no labels")
-            labels = as_labels(
-                np.full(len(split), labels) if np.ndim(labels) == 0 else labels, len(split), "the input"
-            )
+            labels = as_labels(np.full(len(split), labels) if np.ndim(labels) == 0 else labels, len(split), "the input")
             _require_whole("a label", int(labels.max()), 0, len(self.classes) - 1)
         return dataclasses.replace(split, labels=labels).with_channels(self.image_shape[2])
 
-    def _draw(
-        self, given: Split, keep_rows: int, seed: int, temperature: float, batch_size: int | None
-    ) -> Images:
+    def _draw(self, given: Split, keep_rows: int, seed: int, temperature: float, batch_size: int | None) -> Images:
         _require_whole("keep_rows", keep_rows, 0, given.shape[0])
         _require_whole("seed", seed, 0, MAX_INT)
         if not 0 <= temperature <= 100:

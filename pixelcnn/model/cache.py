@@ -164,9 +164,7 @@ class PixelFeed(_Cached):
             return entry | {"previous_inputs": inputs}
         pairs = layer.arithmetic.operand(jnp.concatenate([inputs[:-1], inputs[1:]], axis=-1)[None])
         kernel = tuple(part.reshape(1, 1, -1, part.shape[-1]) for part in layer.upper)
-        return entry | {
-            "from_above": convolve_operands(pairs, kernel, NO_PADDING, layer.arithmetic, False)[0]
-        }
+        return entry | {"from_above": convolve_operands(pairs, kernel, NO_PADDING, layer.arithmetic, False)[0]}
 
     def convolve(self, path: Path, x: Array, kernel: Array, window: Window, arithmetic: Arithmetic) -> Array:
         path = self.prefix + path

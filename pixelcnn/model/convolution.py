@@ -79,9 +79,7 @@ def _input_gradient(dy: Array, kernel: Array, padding: Padding, on_cpu: bool, **
     return _correlate(dy, mirrored, _complement(padding, kernel.shape[:2]), on_cpu, **mode)
 
 
-def _kernel_gradient(
-    x: Array, dy: Array, size: tuple[int, ...], padding: Padding, on_cpu: bool, **mode: Any
-) -> Array:
+def _kernel_gradient(x: Array, dy: Array, size: tuple[int, ...], padding: Padding, on_cpu: bool, **mode: Any) -> Array:
     if not on_cpu and size != (1, 1):
         layout = ("CHWN", "IHWO", "HWNC")
         return lax.conv_general_dilated(x, dy, (1, 1), padding, dimension_numbers=layout, **mode)

@@ -71,9 +71,7 @@ class Conv(nn.Module):
             return self._crop(y) + self.get_variable("params", "bias")
 
         shape = (self.window.height, self.window.width, self._inputs(x), self.features)
-        direction = self.param(
-            "direction", nn.initializers.normal(INITIAL_STD[self.variant]), shape, jnp.float32
-        )
+        direction = self.param("direction", nn.initializers.normal(INITIAL_STD[self.variant]), shape, jnp.float32)
         gain = self.param("gain", nn.initializers.ones, shape[-1:], jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, shape[-1:], jnp.float32)
         y = self._multiply(x, _kernel(direction, gain), context.feed)

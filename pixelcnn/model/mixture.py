@@ -64,9 +64,7 @@ def _log_bin(pixel: Array, mean: Array, log_sharpness: Array) -> Array:
     log_width = log_sharpness + math.log(2 * _HALF_BIN)
     tiny = log_width < -20
     span = jnp.where(tiny, log_width, jnp.log(-jnp.expm1(-jnp.exp(jnp.where(tiny, 0, log_width)))))
-    return jnp.where(
-        pixel == 0, below_top, jnp.where(pixel == 255, above_bottom, below_top + above_bottom + span)
-    )
+    return jnp.where(pixel == 0, below_top, jnp.where(pixel == 255, above_bottom, below_top + above_bottom + span))
 
 
 def log_likelihood(

@@ -57,7 +57,9 @@ class Arithmetic:
             preferred_element_type=jnp.bfloat16 if narrow else jnp.float32,
         )
         pairs = [(0, 0)] if len(a) == 1 else [(1, 0), (0, 1), (0, 0)]
-        total = functools.reduce(operator.add, (product(a[i], b[j]) for i, j in pairs)).astype(jnp.float32)
+        with jax.named_scope(f"arithmetic_{self.name}"):  # the audit looks for this on every product
+            total = functools.reduce(operator.add, (product(a[i], b[j]) for i, j in pairs))
+        total = total.astype(jnp.float32)
         return self.result(total) if whole else total
 
     def result(self, total: Array) -> Array:

@@ -47,8 +47,7 @@ def read(directory: epath.Path, step: int, items: Iterable[str] = ITEMS) -> dict
         for item in items:
             with contextlib.closing(_handler()) as handler:
                 found[item] = {
-                    name.replace(".", "/"): np.asarray(x)
-                    for name, x in handler.restore(folder / item).items()
+                    name.replace(".", "/"): np.asarray(x) for name, x in handler.restore(folder / item).items()
                 }
             if trees.checksum(found[item]) != checksums[item]:
                 raise ValueError(f"the checksum of '{item}' does not match")

@@ -42,9 +42,7 @@ def read(path: epath.Path) -> SavedModel:
     try:
         tensors = safetensors.numpy.load(content)
         # safetensors gives the metadata of local files only. The header is its length, then JSON.
-        metadata = (
-            json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).get("__metadata__") or {}
-        )
+        metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).get("__metadata__") or {}
     except (safetensors.SafetensorError, KeyError) as error:
         raise UserError(
             f"{path} is not a whole model file ({brief(error)}); "

@@ -53,9 +53,7 @@ def _is_folder(path: str) -> bool:
     return path.endswith("/") or not files.absolute(path).suffix or files.absolute(path).is_dir()
 
 
-def tee_to_npy(
-    path: files.PathLike, batches: Iterable[np.ndarray], shape: tuple[int, ...]
-) -> Iterator[np.ndarray]:
+def tee_to_npy(path: files.PathLike, batches: Iterable[np.ndarray], shape: tuple[int, ...]) -> Iterator[np.ndarray]:
     """Passes float32 batches on while writing them as one array, which is never whole in memory."""
     with files.replacing(path) as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})

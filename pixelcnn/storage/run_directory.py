@@ -63,3 +63,12 @@ class RunDirectory:
             raise UserError(f"another job is already running in {self}") from None
         with lock:
             yield
+
+    def in_use(self) -> bool:
+        if files.is_remote(self.path) or not self.path.is_dir():
+            return False
+        try:
+            with self.locked():
+                return False
+        except UserError:
+            return True

@@ -40,9 +40,7 @@ def in_cluster(settings: Settings) -> bool:
         return "," in os.environ["TPU_WORKER_HOSTNAMES"]
     # A Cloud TPU VM learns its peers only from its metadata, which its TPU driver reads in any case.
     chips = glob.glob("/dev/accel[0-9]*") + glob.glob("/dev/vfio/[0-9]*")
-    wanted = (
-        settings.platform or os.environ.get("JAX_PLATFORMS")
-    ) != "cpu" and "TPU_SKIP_MDS_QUERY" not in os.environ
+    wanted = (settings.platform or os.environ.get("JAX_PLATFORMS")) != "cpu" and "TPU_SKIP_MDS_QUERY" not in os.environ
     return bool(chips and wanted and importlib.util.find_spec("libtpu"))
 
 
@@ -72,9 +70,7 @@ def joined(settings: Settings) -> Iterator[None]:
         raise
     except Exception as error:
         # The other hosts do not know, so jax's exit handler would wait minutes for them to leave too.
-        if not isinstance(error, UserError | OSError | jax.errors.JaxRuntimeError) and "Gloo" not in str(
-            error
-        ):
+        if not isinstance(error, UserError | OSError | jax.errors.JaxRuntimeError) and "Gloo" not in str(error):
             traceback.print_exc()
         print(f"error on host {jax.process_index()}: {brief(error)}", file=sys.stderr, flush=True)
         os._exit(1)

@@ -43,11 +43,7 @@ def calibrate(network: PixelCNN, params: Any, images: np.ndarray, labels: Any, s
     @jax.jit
     def run(params: Any, images: jax.Array, labels: Any, seed: jax.Array) -> Any:
         # OpenAI initialises with dropout on, and the Flax example with it off.
-        keys = (
-            dropout_keys(seed, 0, np.arange(len(images), dtype=np.int32))
-            if network.variant == "paper"
-            else None
-        )
+        keys = dropout_keys(seed, 0, np.arange(len(images), dtype=np.int32)) if network.variant == "paper" else None
         context = Context(one_hot=plain.one_hot(labels), dropout_keys=keys, calibrate=True)
         return plain.apply({"params": params}, images, context, method=PixelCNN.run, mutable="params")[1]
 

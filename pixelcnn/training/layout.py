@@ -65,6 +65,4 @@ class Layout:
         places = np.arange(settings.batch_size, dtype=np.int32).reshape(hosts, -1)[host]
         chosen = train[batch_indices(settings.seed, step, len(train), settings.batch_size)[places]]
         batch = Batch(chosen.images(), chosen.labels if settings.class_conditional else None, places)
-        return jax.tree.map(
-            lambda x: x.reshape(-1, self.microbatches, self.microbatch_size, *x.shape[1:]), batch
-        )
+        return jax.tree.map(lambda x: x.reshape(-1, self.microbatches, self.microbatch_size, *x.shape[1:]), batch)

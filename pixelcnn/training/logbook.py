@@ -32,9 +32,7 @@ class Logbook:
 
     def training(self, line: Line) -> None:
         flops = line["images_per_second"] * self._job.flops_per_image
-        speed = {"model_flops_per_second": flops} | (
-            {"share_of_peak": flops / self._peak} if self._peak else {}
-        )
+        speed = {"model_flops_per_second": flops} | ({"share_of_peak": flops / self._peak} if self._peak else {})
         self._write(line, speed)
         console.say(
             f"step {line['step']:,}: train {line['train_bpd']:.4f} bits/dim, gradient norm {line['grad_norm']:.3g}, "
@@ -45,9 +43,7 @@ class Logbook:
 
     def evaluation(self, line: Line) -> None:
         self._write(line)
-        text = (
-            f"step {line['step']:,}: test {line['test_bpd']:.4f} bits/dim on {line['test_examples']:,} images"
-        )
+        text = f"step {line['step']:,}: test {line['test_bpd']:.4f} bits/dim on {line['test_examples']:,} images"
         facts = self._job.data.facts
         if facts["test_hash"] == cifar.TEST_HASH and line["test_examples"] == facts["test_examples"]:
             text += f" ({line['test_bpd'] - PUBLISHED_BPD:+.4f} from the published {PUBLISHED_BPD})"

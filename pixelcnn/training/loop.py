@@ -33,9 +33,7 @@ def train(settings: Settings, stop: StopRequest | None = None) -> RunDirectory:
     hosts.require_agreement({name: x for name, x in settings.to_dict().items() if name not in _PER_HOST})
     job = hosts.everywhere(lambda: Job.prepare(settings))
     found = {"the data": job.data.facts["hash"], "the weights of init_from": job.record()["parent"]}
-    hosts.require_agreement(
-        found | {"devices": jax.local_device_count(), "micro-batch": job.layout.microbatch_size}
-    )
+    hosts.require_agreement(found | {"devices": jax.local_device_count(), "micro-batch": job.layout.microbatch_size})
 
     run = RunDirectory(settings.workdir or settings.default_workdir())
     job.introduce(run)
@@ -68,16 +66,12 @@ class _Loop:
 
     def run(self, start: int) -> None:
         if start:
-            self.pause(
-                start, stopping=False, save=False
-            )  # a signal may have cut that step's evaluation short
+            self.pause(start, stopping=False, save=False)  # a signal may have cut that step's evaluation short
         running: collections.deque[tuple[int, Report]] = collections.deque()
         if start == self.job.total_steps:
             return
         compiled = self.compile(start + 1)
-        profiler = Profiler(
-            self.settings.profile_range if hosts.is_leader() else range(0), self.recorder.run.path
-        )
+        profiler = Profiler(self.settings.profile_range if hosts.is_leader() else range(0), self.recorder.run.path)
         with console.progress("training", self.job.total_steps, start) as advance, profiler:
             for step in range(start + 1, self.job.total_steps + 1):
                 with self.speed.excluding():
@@ -124,13 +118,9 @@ class _Loop:
         with self.speed.excluding():
             try:
                 if not stopping and self.due(step, "eval") and not self.recorder.has_evaluation(step):
-                    save |= self.recorder.evaluation(
-                        self.evaluator.line(step, devices.to_host(self.state.ema))
-                    )
+                    save |= self.recorder.evaluation(self.evaluator.line(step, devices.to_host(self.state.ema)))
                 if not (stopping or self.lone_stop()) and self.due(step, "sample"):
-                    self.recorder.samples(
-                        step, lambda: self.evaluator.samples(devices.to_host(self.state.ema))
-                    )
+                    self.recorder.samples(step, lambda: self.evaluator.samples(devices.to_host(self.state.ema)))
             except Interrupted:
                 stopping = True
             stopping = stopping or self.lone_stop()
@@ -151,9 +141,7 @@ class _Loop:
         )
 
     def batch(self, step: int) -> train_step.Batch:
-        return self.job.layout.batch(
-            self.settings, self.job.data.train, step, jax.process_index(), jax.process_count()
-        )
+        return self.job.layout.batch(self.settings, self.job.data.train, step, jax.process_index(), jax.process_count())
 
     def due(self, step: int, what: str) -> bool:
         every = getattr(self.settings, f"{what}_every_steps")

@@ -25,9 +25,7 @@ def build(settings: Settings) -> optax.GradientTransformation:
         core = optax.partition({True: _muon(settings.beta1), False: adam}, _block_kernels)
     else:
         core = adam
-    return optax.chain(
-        optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity(), core
-    )
+    return optax.chain(optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity(), core)
 
 
 def _muon(momentum: float) -> optax.GradientTransformation:

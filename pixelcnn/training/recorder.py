@@ -28,9 +28,7 @@ class Recorder(contextlib.ExitStack):
 
     def _open(self, job: Job, step: int) -> None:
         self._logbook = self.enter_context(contextlib.closing(Logbook(job, self.run, step)))
-        self._writer = self.enter_context(
-            contextlib.closing(checkpoints.Writer(self.run.checkpoints, self._retention))
-        )
+        self._writer = self.enter_context(contextlib.closing(checkpoints.Writer(self.run.checkpoints, self._retention)))
 
     def training(self, line: Line) -> None:
         """The one call that does not make the hosts wait for each other."""
@@ -50,9 +48,7 @@ class Recorder(contextlib.ExitStack):
         hosts.on_leader(lambda: self.run.sample_file(step).exists() or self._logbook.samples(step, draw()))
 
     def divergence(self, step: int, where: str) -> None:
-        hosts.on_leader(
-            lambda: self._logbook.metrics.append({"step": step, "diverged": True, "first_fault": where})
-        )
+        hosts.on_leader(lambda: self._logbook.metrics.append({"step": step, "diverged": True, "first_fault": where}))
 
     def overdue(self) -> bool:
         """Whether the clock calls for a checkpoint."""

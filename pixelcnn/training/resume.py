@@ -20,9 +20,7 @@ def starting_point(job: Job, run: RunDirectory, template: TrainState) -> tuple[i
     step, items, damage = checkpoints.read_newest(run.checkpoints)
     if step is None and len(damage) > 1:
         # More likely a fault of this machine than of the files, and starting again would cost the whole run.
-        raise UserError(
-            f"none of the {len(damage)} checkpoints opens, so nothing was changed: {damage[max(damage)]}"
-        )
+        raise UserError(f"none of the {len(damage)} checkpoints opens, so nothing was changed: {damage[max(damage)]}")
     for damaged, why in damage.items():
         folder = checkpoints.set_aside(run.checkpoints, damaged, why)
         if run.metrics_file.exists() and folder.is_dir():  # its later lines are about to be dropped

@@ -26,9 +26,7 @@ class TrainState(flax.struct.PyTreeNode):
         """A state of `ShapeDtypeStruct`s, given the parameters'."""
         count, total = jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((), np.float32)
         window = {name: metrics.Average(total=total, count=count) for name in ("train_bpd", "grad_norm")}
-        return cls(
-            shapes, shapes, jax.eval_shape(optimizer.build(settings).init, shapes), window, count, count
-        )
+        return cls(shapes, shapes, jax.eval_shape(optimizer.build(settings).init, shapes), window, count, count)
 
     @classmethod
     def initial(cls, settings: Settings, params: Any) -> "TrainState":

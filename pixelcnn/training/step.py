@@ -1,6 +1,6 @@
 """One step of training, as each device runs it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,9 @@ from jaxtyping import Float, Int, Key, UInt8
 from pixelcnn.config import Settings
 from pixelcnn.inference.devices import AXIS
 from pixelcnn.model import PixelCNN, bits_per_dim
+from pixelcnn.model.cost import Shape
 from pixelcnn.model.layers import normalize
+from pixelcnn.storage.saved_model import parameter_shapes
 from pixelcnn.training import optimizer
 from pixelcnn.training.state import TrainState
 
@@ -81,9 +83,7 @@ def loss_and_gradient(
 
     def loss(kernels: Any, micro: Batch) -> Array:
         keys = dropout_keys(seed, step, micro.places)
-        outputs = network.apply(
-            {"params": kernels}, micro.images, micro.labels, train=True, dropout_keys=keys
-        )
+        outputs = network.apply({"params": kernels}, micro.images, micro.labels, train=True, dropout_keys=keys)
         return bits_per_dim(outputs, micro.images, network.variant).sum() / batch.places.size
 
     def add(total: Any, micro: Batch) -> tuple[Any, None]:
@@ -97,7 +97,7 @@ def loss_and_gradient(
     return value, to_params(gradient)[0]
 
 
-def build(network: PixelCNN, settings: Settings, devices: Sequence[Any] | None = None) -> Callable[..., Any]:
+def build(network: PixelCNN, settings: Settings, devices: Sequence[Any] | None = None) -> Any:
     """`step(state, batch, controls) -> (state, report)`, each with a leading axis of local devices."""
     transform = optimizer.build(settings)
 
@@ -106,21 +106,17 @@ def build(network: PixelCNN, settings: Settings, devices: Sequence[Any] | None =
         loss, gradient = lax.pmean(local, AXIS)
         norm = optax.tree.norm(gradient)
 
-        with jax.default_matmul_precision("highest"):  # for optimisers that multiply matrices
+        with jax.default_matmul_precision("highest"), jax.named_scope("optimizer"):  # Muon multiplies matrices
             direction, moments = transform.update(gradient, state.optimizer, state.params)
         params = optax.tree.add_scale(state.params, controls.learning_rate, direction)
         # optax.incremental_update would scale the average by a rounded decay, which biases it.
         ema = optax.tree.add_scale(state.ema, controls.ema_rate, optax.tree.sub(params, state.ema))
         values = {"train_bpd": loss, "grad_norm": norm}
-        window = {
-            k: state.window[k].merge(metrics.Average(total=x, count=jnp.int32(1))) for k, x in values.items()
-        }
+        window = {k: state.window[k].merge(metrics.Average(total=x, count=jnp.int32(1))) for k, x in values.items()}
         updated = TrainState(params, ema, moments, window, state.skipped, jnp.int32(0))
 
         # The host reads the count late. Once it is at the limit, the weights stay as they were.
-        finite = (
-            jnp.isfinite(loss) & jnp.isfinite(norm) & (state.skipped_in_a_row < settings.max_skipped_steps)
-        )
+        finite = jnp.isfinite(loss) & jnp.isfinite(norm) & (state.skipped_in_a_row < settings.max_skipped_steps)
         skipped = state.replace(skipped=state.skipped + 1, skipped_in_a_row=state.skipped_in_a_row + 1)
         state = optax.tree.where(finite, updated, skipped)
 
@@ -130,3 +126,18 @@ def build(network: PixelCNN, settings: Settings, devices: Sequence[Any] | None =
         return state.replace(window=window), report
 
     return jax.pmap(train_step, AXIS, devices=devices, donate_argnums=0)
+
+
+def lower(
+    network: PixelCNN, settings: Settings, image_shape: Shape, microbatch_size: int, devices: Sequence[Any]
+) -> jax.stages.Lowered:
+    """The step's program for these devices, from shapes alone. They need not be attached."""
+    state = TrainState.template(settings, parameter_shapes(network, image_shape[2]))
+    grid = settings.batch_size // len(devices) // microbatch_size, microbatch_size
+    numbers = jax.ShapeDtypeStruct(grid, np.int32)
+    batch = Batch(
+        jax.ShapeDtypeStruct((*grid, *image_shape), np.uint8), numbers if network.n_classes else None, numbers
+    )
+    arguments = state, batch, Controls.at(settings, 1, 1)
+    arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(devices), *x.shape), x.dtype), arguments)
+    return build(network, settings, devices).lower(*arguments)

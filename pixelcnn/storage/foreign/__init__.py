@@ -61,4 +61,6 @@ def _describe(origin: str, name: str, converted: Converted) -> SavedModel:
         }
     )
     data = {"image_shape": [32, 32, 3] if channels == 3 else [28, 28, 1], "classes": [*map(str, range(classes))]}
-    return SavedModel(settings, {"imported": {"from": origin, "file": name}, "data": data}, converted.step, converted.weights)
+    return SavedModel(
+        settings, {"imported": {"from": origin, "file": name}, "data": data}, converted.step, converted.weights
+    )

@@ -1,0 +1,40 @@
+"""Show a run's parameters, steps, FLOPs and memory, without running it."""
+
+import argparse
+
+from pixelcnn import runtime
+from pixelcnn.cli import flags
+from pixelcnn.cli import settings as settings_flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--topology", metavar="v5e:2x4", help="compile for this TPU, present or not ('tpu' extra)")
+    flags.add_json(parser)
+    settings_flags.add_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    settings = settings_flags.resolve(arguments)
+    runtime.configure("cpu" if arguments.topology else settings.platform)
+
+    from pixelcnn.lab.plan import plan
+
+    found = plan(settings, arguments.topology)
+    if arguments.json:
+        flags.print_json(found)
+        return
+    source = "as compiled" if arguments.topology else "by estimate"
+    rows = {
+        "Parameters": f"{found['parameters']:,}",
+        "Steps": f"{found['steps']:,} of {settings.batch_size} images",
+        "Work": f"{found['flops_per_image'] / 1e9:,.1f} GFLOP an image, {found['total_flops']:.3g} FLOP in all",
+        "Devices": found["devices"],
+        "Precision": found["precision"],
+        "Micro-batches": f"{found['microbatches']} of {found['microbatch_size']} images on each device",
+        "Memory": f"{found['bytes_per_device'] / 2**30:.2f} GiB on each device, {source}",
+    }
+    if arguments.topology:
+        rows["Cycles"] = f"{found['estimated_cycles']:,} for a micro-batch and the update, by the compiler's estimate"
+        rows["Convolutions"] = ", ".join(f"{count} in {name}" for name, count in found["convolutions"].items())
+    for title, text in rows.items():
+        print(f"{title:<14} {text}")

@@ -1,0 +1,50 @@
+"""Train every combination of the varied settings at several seeds. Run it again to do what is missing."""
+
+import argparse
+import re
+
+from pixelcnn.cli import flags
+from pixelcnn.cli import settings as settings_flags
+from pixelcnn.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --workdir=DIR [--vary=SETTING=A,B ...] [--seeds=N] [--slurm] [training flags]"
+    add = parser.add_argument
+    add("--vary", action="append", default=[], metavar="SETTING=A,B", help="may be given for several settings")
+    add("--seeds", type=flags.positive, default=3, metavar="N", help="this many, from --seed up (default: 3)")
+    add("--slurm", action="store_true", help="submit the runs as a job array")
+    add("--sbatch", action="append", default=[], metavar="OPTION=VALUE", help="for --slurm, such as gres=gpu:8")
+    settings_flags.add_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from pixelcnn import console
+    from pixelcnn.lab import sweep
+
+    root, varied = arguments.given.get("workdir"), sweep.parse_vary(arguments.vary)
+    if not root:
+        raise UserError("a sweep needs --workdir=DIR")
+    if both := varied.keys() & arguments.given.keys():
+        raise UserError(f"{min(both)} is both varied and set")
+    if arguments.sbatch and not arguments.slurm:
+        raise UserError("--sbatch goes with --slurm")
+    first = settings_flags.resolve(arguments, {name: values[0] for name, values in varied.items()}).seed
+    choices = sweep.combinations(varied, range(first, first + arguments.seeds), root)
+    runs = [settings_flags.resolve(arguments, choice) for choice in choices]
+    missing = [settings for settings in runs if not sweep.outcome(settings)]
+    console.say(f"{len(runs)} runs: {len(runs) - len(missing)} done, {len(missing)} to do.")
+
+    if arguments.slurm and missing:
+        from pixelcnn.lab import slurm
+
+        print(*slurm.submit(missing, root, dict(map(_sbatch_option, arguments.sbatch))), sep="\n")
+    elif failed := sweep.run_here(missing):
+        raise UserError(f"{len(failed)} of {len(runs)} runs failed (see each one's train.log): {' '.join(failed)}")
+    console.say(f"To compare them: pixelcnn report {root}")
+
+
+def _sbatch_option(text: str) -> tuple[str, str]:
+    if not (match := re.fullmatch(r"(?:--)?([a-z][a-z_-]*)=(.+)", text)):
+        raise UserError(f"--sbatch takes OPTION=VALUE on one line, not {text!r}")
+    return match[1], match[2]

@@ -1,0 +1,1 @@
+"""Is a gap real, and where does it come from? Sweeps, reports, audits and plans."""

@@ -1,0 +1,37 @@
+"""Where a trained model loses bits to rounding."""
+
+import math
+from typing import Any
+
+from pixelcnn.config import ARITHMETICS
+from pixelcnn.inference import scoring
+from pixelcnn.lab.audit.subject import Check, Subject
+from pixelcnn.lab.statistics import Difference
+from pixelcnn.model.precision import GROUPS, Policy
+
+
+def check(subject: Subject) -> Check:
+    """Scores the same images in each arithmetic, and with one part at a time in `bf16`."""
+    images, platform = subject.images[: subject.settings.eval_examples], subject.device.platform
+    kernels = scoring.prepare(subject.params)
+
+    def score(policy: Policy) -> scoring.Scores:
+        return scoring.Scorer(subject.network.clone(precision=policy)).score(kernels, images)
+
+    exact = score(Policy("fp32", platform))
+    policies = [Policy(name, platform) for name in ARITHMETICS if name != "fp32"]
+    rows: list[dict[str, Any]] = []
+    for policy in policies + [Policy("bf16", platform, only=group) for group in GROUPS]:
+        change = Difference.of_pairs(score(policy).per_image, exact.per_image)
+        rows.append({"precision": policy.name, "only": policy.only, "change": change.mean, "interval": change.interval})
+
+    def describe(row: dict[str, Any]) -> str:
+        half = f" ± {row['interval'][1] - row['change']:.5f}" if row["interval"] else ""
+        return f"{row['precision']}{', only ' + row['only'] if row['only'] else ''}: {row['change']:+.5f}{half}"
+
+    heading = (
+        f"{exact.mean:.5f} bits/dim in fp32 on {len(images):,} images; "
+        "changes in bits/dim, with paired 95% intervals (each must be finite)"
+    )
+    passed = all(math.isfinite(row["change"]) for row in rows)
+    return Check("where the bits go", passed, "\n".join([heading, *map(describe, rows)]), rows)

@@ -1,0 +1,68 @@
+"""One device against several."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from pixelcnn.config import Settings
+from pixelcnn.inference import devices
+from pixelcnn.lab.audit.subject import Check, Tolerance, relative_error
+from pixelcnn.model.precision import Policy
+from pixelcnn.storage.saved_model import build_network, parameter_shapes
+from pixelcnn.training import initialization, step
+from pixelcnn.training.state import TrainState
+
+_MOST = 8
+_GROWTH = 1.1
+
+
+def check_with_spare_devices(settings: Settings) -> Check:
+    """For a new process. A machine with one device checks the program on 8 virtual CPU devices."""
+    jax.config.update("jax_num_cpu_devices", _MOST)
+    found = jax.local_devices() if jax.local_device_count() > 1 else jax.local_devices(backend="cpu")
+    return check(settings, found[: max(n for n in (2, 4, _MOST) if n <= len(found))])
+
+
+def check(settings: Settings, several: Sequence[Any]) -> Check:
+    """On a cut-down network, since 8 copies of a large one may not fit, and its size is not in question."""
+    small = {"n_resnet": 1, "n_feature": min(settings.n_feature, 8), "class_conditional": False}
+    settings = settings.replace(optimizer="adam", clip_norm=None, batch_size=_MOST, **small)
+    network = build_network(settings, 0, Policy(settings.precision, several[0].platform))
+    start = TrainState.initial(settings, initialization.draw(parameter_shapes(network, 3), settings.variant, 0))
+    images = np.random.default_rng(0).integers(0, 256, (_MOST, 8, 8, 3), np.uint8)
+    whole = step.Batch(images, None, np.arange(_MOST, dtype=np.int32))
+    compiles: list[float] = []
+
+    def listen(event: str, seconds: float, **about: Any) -> None:
+        if event.endswith("backend_compile_duration") and "train_step" in about.get("fun_name", ""):
+            compiles.append(seconds)
+
+    def measure(chosen: Sequence[Any]) -> tuple[Any, int, int, float]:
+        train_step, state = step.build(network, settings, chosen), devices.replicate(start, chosen)
+        batch = jax.tree.map(lambda x: x.reshape(len(chosen), 1, -1, *x.shape[1:]), whole)
+        controls, gradients = step.Controls.at(settings, 1, 1).for_devices(len(chosen)), []
+        compiles.clear()
+        began = time.perf_counter()
+        for _ in range(3):
+            state, _ = train_step(state, batch, controls)
+            # After one step, Adam's first moment is the gradient, scaled.
+            gradients.append(optax.tree.get(devices.to_host(state.optimizer), "mu"))
+        seconds = time.perf_counter() - began
+        return gradients[0], len(compiles), train_step.lower(state, batch, controls).as_text().count("\n"), seconds
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    gradients, counts, sizes, seconds = zip(measure(several[:1]), measure(several), strict=True)
+    jax.monitoring.unregister_event_duration_listener(listen)
+    error, tolerance = relative_error(*gradients), Tolerance.of(settings.precision, several[0]).gradient
+    detail = (
+        f"on 1 and {len(several)} {several[0].platform} devices: "
+        f"gradients differ by {error:.1e} (at most {tolerance:.2g}); "
+        f"{counts[0]} and {counts[1]} compiles in 3 steps (must be 1); programs of {sizes[0]:,} and {sizes[1]:,} lines "
+        f"(at most {_GROWTH} times); compiled or loaded in {seconds[0]:.1f} and {seconds[1]:.1f} s"
+    )
+    passed = error <= tolerance and counts == (1, 1) and sizes[1] <= _GROWTH * sizes[0]
+    return Check("one device against several", passed, detail)

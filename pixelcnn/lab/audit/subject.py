@@ -1,0 +1,112 @@
+"""What is audited, and what a check gives."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from pixelcnn import console, runtime
+from pixelcnn.config import Settings
+from pixelcnn.data.dataset import Dataset
+from pixelcnn.data.split import Split
+from pixelcnn.inference import selection
+from pixelcnn.model import PixelCNN, precision
+from pixelcnn.storage import trees
+from pixelcnn.storage.models import open_model
+from pixelcnn.storage.saved_model import build_network, parameter_shapes
+from pixelcnn.training import initialization
+from pixelcnn.training.step import Batch
+
+BATCH = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
+    rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+
+class Tolerance(NamedTuple):
+    """For two ways of computing one thing. Both are relative, the gradient's in the L2 norm."""
+
+    loss: float
+    gradient: float
+
+    @classmethod
+    def of(cls, name: str, device: Any) -> "Tolerance":
+        """Another order of summation flips some roundings, and a flip is as large as the format is coarse."""
+        return {"fp32": cls(1e-5, 1e-3), "bf16x3": cls(1e-5, 2e-3), "tf32": cls(2e-4, 3e-2)}.get(
+            precision.resolve(name, device), cls(2e-3, 0.15)
+        )
+
+
+def relative_error(found: Any, expected: Any) -> float:
+    """In the L2 norm over a whole tree. NaN if either is not finite."""
+    found, expected = (
+        np.concatenate([np.ravel(x) for x in jax.tree.leaves(t)], dtype=float) for t in (found, expected)
+    )
+    with np.errstate(all="ignore"):
+        return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """`model` is a trained MODEL, and `dataset` other data than its own."""
+
+    settings: Settings
+    model: str | None = None
+    weights: str | None = None
+    step: int | None = None
+    dataset: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """A network with trained or freshly initialised weights, and images for it."""
+
+    settings: Settings
+    network: PixelCNN
+    params: Any
+    images: Split
+    device: Any
+
+    @classmethod
+    def open(cls, request: Request) -> "Subject":
+        settings = request.settings
+        device = runtime.devices(settings.platform)[0]
+        if request.model:
+            saved = open_model(request.model, request.weights, request.step)
+            if request.dataset:
+                images = selection.other_images(saved, request.dataset, "test", settings.data_dir, settings.image_size)
+            else:
+                images = selection.own_images(saved, "test", settings.data_dir)
+            selection.require_labels(saved, images)
+            params = trees.fill(saved.parameter_shapes(), *saved.weights.values(), request.model)
+            return cls(settings, saved.network(settings.precision), params, images, device)
+        data = Dataset.open(settings)
+        network = build_network(settings, len(data.classes))
+        shapes = parameter_shapes(network, data.train.shape[2])
+        params = initialization.initial_params(network, shapes, data.train, settings.seed, settings.init_batch_size)
+        return cls(settings, network, params, data.test, device)
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return Tolerance.of(self.settings.precision, self.device)
+
+    def batch(self, count: int = BATCH) -> Batch:
+        """The first images, as one micro-batch with no leading axes."""
+        chosen = self.images[np.arange(count) % len(self.images)]
+        return Batch(
+            chosen.images(), chosen.labels if self.network.n_classes else None, np.arange(count, dtype=np.int32)
+        )
+
+    @functools.cached_property
+    def outputs(self) -> Any:
+        """`outputs(images, labels)`, compiled."""
+        console.say("Compiling the network...")
+        forward, params = jax.jit(self.network.apply), jax.device_put(self.params)
+        return lambda images, labels: np.asarray(forward({"params": params}, images, labels))

@@ -1,0 +1,1 @@
+"""`pixelcnn report`. `analysis` does the sums; `text` and `page` show them."""

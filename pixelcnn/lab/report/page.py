@@ -1,0 +1,98 @@
+"""A report as one self-contained HTML page. Users' text goes through the template, never into a plot."""
+
+import base64
+import io
+
+import jinja2
+import matplotlib as mpl
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from pixelcnn.config import PUBLISHED_BPD
+from pixelcnn.lab.report import text
+from pixelcnn.lab.report.analysis import Report, unit_of
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
+_ZOOM = 0.25  # the share of the run that counts as its end
+
+
+def render(report: Report) -> str:
+    colours = {group.label: _COLOURS[i % len(_COLOURS)] for i, group in enumerate(report.members)}
+    metric = "test_bpd" if report.metric == "test_bpd_fp32" else report.metric  # that one has no curve
+    plots = {
+        metric: _curves(report, metric, colours, zoom=False),
+        f"{metric}, the end": _curves(report, metric, colours, zoom=True),
+        "train_bpd": _curves(report, "train_bpd", colours, zoom=False),
+    }
+    if report.comparisons:
+        plots = {"Differences, with 95% intervals": _differences(report, colours), **plots}
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("pixelcnn.lab.report", "."), autoescape=True)
+    return templates.get_template("page.html").render(
+        report=report,
+        colours=colours,
+        plots={title: _embed(figure) for title, figure in plots.items()},
+        summary=[text.groups_table(report), text.comparisons_table(report)],
+        runs=text.runs_table(report),
+    )
+
+
+def _figure() -> Figure:
+    figure = Figure(figsize=(5.2, 3.4), layout="constrained")
+    axes = figure.subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.2)
+    return figure
+
+
+def _curves(report: Report, metric: str, colours: dict[str, str], zoom: bool) -> Figure:
+    figure = _figure()
+    [axes] = figure.axes
+    steps = sorted({step for group in report.members for run in group.runs for step in run.scores(metric)})
+    start = steps[-1] * (1 - _ZOOM) if zoom and steps else 0
+    for group in report.members:
+        colour = colours[group.label]
+        for run in group.runs:
+            points = {step: x for step, x in run.scores(metric).items() if step >= start}
+            style = {"marker": "x" if run.status == "diverged" else "o", "markersize": 4, "markevery": [-1]}
+            if points:
+                axes.plot([*points], [*points.values()], color=colour, linewidth=0.8, alpha=0.55, **style)
+        means = group.mean_curve(metric)
+        means = {step: x for step, x in means.items() if step >= start}
+        axes.plot(
+            [*means],
+            [*means.values()],
+            color=colour,
+            linewidth=2.2,
+            marker="_" if len(means) == 1 else "",
+            markersize=18,
+        )
+    # In the zoom, a far-off line would flatten the curves that it is there to show.
+    near = not zoom or axes.get_ylim()[0] < PUBLISHED_BPD + 0.05
+    if metric == "test_bpd" and near and any(run.on_cifar10 for group in report.members for run in group.runs):
+        axes.axhline(PUBLISHED_BPD, color="grey", linestyle="--", label=f"published, {PUBLISHED_BPD}")
+        axes.legend(frameon=False)
+    axes.set(xlabel="step", ylabel=unit_of(metric))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.ticklabel_format(useOffset=False)
+    return figure
+
+
+def _differences(report: Report, colours: dict[str, str]) -> Figure:
+    figure = _figure()
+    [axes] = figure.axes
+    for place, one in enumerate(report.comparisons):
+        half = one["interval"][1] - one["difference"] if one["interval"] else None
+        axes.errorbar(one["difference"], place, xerr=half, fmt="o", capsize=5, color=colours[one["label"]])
+    axes.axvline(0, color="grey")
+    axes.set(xlabel=f"group minus baseline, {unit_of(report.metric)}", yticks=[], ylim=(len(report.comparisons), -1))
+    axes.spines["left"].set_visible(False)
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    return figure
+
+
+def _embed(figure: Figure) -> str:
+    content = io.BytesIO()
+    with mpl.rc_context({"svg.hashsalt": "pixelcnn"}):  # the same runs give the same page
+        figure.savefig(content, format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(content.getvalue()).decode()

@@ -1,0 +1,115 @@
+"""Trains every combination of some settings at several seeds, each in a process of its own."""
+
+import hashlib
+import itertools
+import math
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pixelcnn import config, console, files
+from pixelcnn.config import Settings
+from pixelcnn.errors import EXIT_DIVERGED, EXIT_STOPPED, Stopped, UserError
+from pixelcnn.lab.runs import Run, parse_choice
+from pixelcnn.storage.run_directory import RunDirectory
+
+MAX_RUNS = 10_000
+
+
+def parse_vary(texts: Sequence[str]) -> dict[str, list[Any]]:
+    varied: dict[str, list[Any]] = {}
+    for name, values in map(parse_choice, texts):
+        if name in ("seed", "workdir"):
+            raise UserError(f"a sweep sets {name} itself: use --seeds and --workdir")
+        parsed = (config.parse(name, value.strip()) for value in values.split(",") if value.strip())
+        varied[name] = [*dict.fromkeys([*varied.get(name, []), *parsed])]
+        if not varied[name]:
+            raise UserError(f"--vary={name}= has no values")
+    return varied
+
+
+def combinations(varied: Mapping[str, list[Any]], seeds: range, root: str) -> Iterator[dict[str, Any]]:
+    """What sets each run apart. Seeds come slowest, so that a sweep cut short has whole pairs."""
+    if len(seeds) * math.prod(map(len, varied.values())) > MAX_RUNS:
+        raise UserError(f"that makes more than {MAX_RUNS:,} runs")
+    names = sorted(varied)  # so that a run's folder does not depend on the order of the flags
+    for seed, *values in itertools.product(seeds, *(varied[name] for name in names)):
+        choice = dict(zip(names, values, strict=True)) | {"seed": seed}
+        folder = ",".join(f"{name}={_in_a_name(str(value))}" for name, value in choice.items())
+        yield choice | {"workdir": str(files.absolute(root) / folder)}
+
+
+def _in_a_name(value: str) -> str:
+    if re.fullmatch(r"[\w.+-]{1,40}", value):
+        return value
+    return re.sub(r"\W+", "_", value)[-24:] + "-" + hashlib.sha256(value.encode()).hexdigest()[:6]
+
+
+def command(settings: Settings) -> list[str]:
+    changed = (f"--{name}={x}" for name, x in settings.to_dict().items() if x != getattr(Settings, name))
+    return [sys.executable, "-m", "pixelcnn", "train", *changed]
+
+
+def outcome(settings: Settings) -> str | None:
+    """ "finished" or "diverged" if this run has ended. Otherwise training will continue it, or say why not."""
+    directory = RunDirectory(str(settings.workdir))
+    try:
+        run = Run.read(directory, "")
+    except UserError:
+        return None
+    length = ("num_steps", "num_epochs", "max_skipped_steps")
+    if run.settings.defining() != settings.defining() or any(
+        getattr(run.settings, x) != getattr(settings, x) for x in length
+    ):
+        return None
+    saved = (directory.checkpoints / str(run.last_step)).exists()
+    return run.status if run.status == "diverged" or (run.status == "finished" and saved) else None
+
+
+def run_here(runs: Sequence[Settings]) -> list[str]:
+    """One after another, going on past failures. Gives the names of the runs that failed."""
+    failed = []
+    with console.progress("runs", len(runs)) as advance:
+        for number, settings in enumerate(runs, 1):
+            directory = RunDirectory(str(settings.workdir))
+            _wait_until_free(directory)
+            status = _train(settings, directory, f"[{number}/{len(runs)} {directory.path.name}]")
+            if status == EXIT_STOPPED:
+                raise Stopped("the sweep is stopped; the same command does what is missing")
+            if status not in (0, EXIT_DIVERGED):  # divergence is a result, which the report counts
+                failed.append(directory.path.name)
+            advance(1)
+    return failed
+
+
+def _wait_until_free(directory: RunDirectory) -> None:
+    """A killed sweep's last run may outlive it for a moment."""
+    if directory.in_use():
+        console.say(f"Waiting for the job that is running in {directory}...")
+    while directory.in_use():
+        time.sleep(1)
+
+
+def _train(settings: Settings, directory: RunDirectory, prefix: str) -> int:
+    """Shows the run's output and keeps it. A signal is passed on, so that the run saves."""
+    log, signalled = directory.path / "train.log", []
+    lines = [log.read_text()] if log.exists() else []
+    pipes: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "errors": "replace"}
+    with subprocess.Popen(command(settings), **pipes) as child:
+
+        def pass_on(number: int, frame: Any) -> None:
+            signalled.append(number)
+            child.terminate()
+
+        handlers = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
+        for line in child.stderr or ():
+            lines.append(line)
+            console.say(f"{prefix} {line.rstrip()}")
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    files.write(log, "".join(lines))
+    return EXIT_STOPPED if signalled else child.returncode
