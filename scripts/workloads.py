@@ -1,0 +1,140 @@
+"""The work that `benchmark.py` and `gpu.py` time. Each function gives a call that does it once."""
+
+import dataclasses
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from pixelcnn.config import Settings
+from pixelcnn.data.split import Split
+from pixelcnn.inference import devices, sampling, scoring
+from pixelcnn.storage.saved_model import build_network, parameter_shapes
+from pixelcnn.training import initialization, step
+from pixelcnn.storage.run_directory import RunDirectory
+from pixelcnn.training.job import Job
+from pixelcnn.training.recorder import Recorder
+from pixelcnn.training.layout import Layout, count_parameters
+from pixelcnn.training.state import TrainState
+
+Work = Callable[[], object]
+SHAPE = (32, 32, 3)
+MATMUL_SIDE = 2048
+
+
+def seconds(work: Work) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(work())
+    return time.perf_counter() - start
+
+
+def matmul() -> Work:
+    x = jax.device_put(np.ones((MATMUL_SIDE, MATMUL_SIDE), np.float32))
+    product = jax.jit(lambda x: jax.numpy.matmul(x, x, precision="highest"))
+    return lambda: product(x)
+
+
+def _subject(settings: Settings) -> tuple[Any, Any, Split]:
+    network = build_network(settings, 0)
+    images = np.random.default_rng(0).integers(0, 256, (settings.batch_size, *SHAPE), np.uint8)
+    return network, initialization.draw(parameter_shapes(network, 3), settings.variant, 0), Split.of(images)
+
+
+def train_step(settings: Settings) -> Work:
+    network, params, images = _subject(settings)
+    count = jax.device_count()
+    layout = Layout.choose(settings, network, SHAPE, count_parameters(params), count, devices.total_memory())
+    function, state = step.build(network, settings), devices.replicate(TrainState.initial(settings, params))
+    inputs = layout.batch(settings, images, 1), step.Controls.at(settings, 1, 1).for_devices(count)
+
+    def work() -> object:
+        nonlocal state
+        state, report = function(state, *inputs)
+        return report
+
+    return work
+
+
+def score(settings: Settings) -> Work:
+    network, params, images = _subject(settings)
+    scorer, kernels = scoring.Scorer(network), scoring.prepare(params)
+    return lambda: scorer.score(kernels, images).mean
+
+
+def sample(settings: Settings) -> Work:
+    network, params, images = _subject(settings)
+    sampler, kernels = sampling.Sampler(network), scoring.prepare(params)
+    return lambda: sampler.sample(kernels, images, batch_size=len(images))
+
+
+def compile_step(settings: Settings, count: int) -> Work:
+    """For `count` devices, each with the settings' batch."""
+    whole = settings.replace(batch_size=settings.batch_size * count)
+    lowered = step.lower(build_network(settings, 0), whole, SHAPE, settings.batch_size, jax.devices()[:count])
+    return lowered.compile
+
+
+def overhead(settings: Settings, folder: Path) -> dict[str, float]:
+    """Times the loop's own calls, as if none of them overlapped a step. A save is timed to its end."""
+    settings = settings.replace(dataset="photos")
+    job, run = Job.prepare(settings), RunDirectory(folder)
+    work = train_step(settings)
+    state = devices.replicate(TrainState.initial(settings, initialization.draw(job.shapes, settings.variant, 0)))
+    report = work()
+    line = {"step": 1, "train_bpd": 8.0, "grad_norm": 1.0, "images_per_second": 1.0, "skipped_steps": 0}
+
+    def feed() -> object:
+        controls = step.Controls.at(settings, 1, 1).for_devices(jax.device_count())
+        return job.layout.batch(settings, job.data.train, 1), controls, devices.to_host(report)
+
+    def median(work: Work) -> float:
+        return statistics.median(seconds(work) for _ in range(9))
+
+    with run.locked(), Recorder(job, run, 0) as recorder:
+        times = {"step": median(work), "data": median(feed), "log": median(lambda: recorder.training(line))}
+        times["checkpoint"] = seconds(lambda: (recorder.save(1, state), recorder.close()))
+    steps_between = min(settings.checkpoint_every_steps, 60 * settings.checkpoint_every_minutes / times["step"])
+    extra = times["data"] + times["log"] / settings.log_every_steps + times["checkpoint"] / steps_between
+    return times | {"share": extra / times["step"]}
+
+
+@dataclasses.dataclass
+class Watched:
+    """A command that has run, with the time at which each line of its log came."""
+
+    lines: list[tuple[float, str]]
+    status: int
+    seconds: float
+    peak_bytes: int
+    output: str
+
+    def when(self, text: str) -> float:
+        for moment, line in self.lines:
+            if text in line:
+                return moment
+        raise SystemExit(f"{text!r} is not in the log:\n{''.join(line for _, line in self.lines)}")
+
+
+def watch(*arguments: object, stop_at: str | None = None, stop_after: float | None = None, **env: str) -> Watched:
+    """Runs a `pixelcnn` command. It is sent SIGTERM at a line of its log, or at the first after some seconds."""
+    start, lines = time.perf_counter(), []
+    command = [sys.executable, "-m", "pixelcnn", *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=os.environ | env)
+    assert process.stdout and process.stderr
+    for line in process.stderr:
+        lines.append((time.perf_counter() - start, line))
+        if (stop_at and stop_at in line) or (stop_after and lines[-1][0] > stop_after):
+            os.kill(process.pid, signal.SIGTERM)
+    output = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Watched(lines, process.returncode, time.perf_counter() - start, peak, output)

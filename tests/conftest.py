@@ -1,0 +1,110 @@
+"""Compiling costs more than anything else here, so most tests share one tiny model and one compile cache."""
+
+import atexit
+import os
+import shutil
+import signal
+import tempfile
+from pathlib import Path
+
+if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and subprocesses inherit these
+    _scratch = tempfile.mkdtemp(prefix="pixelcnn-tests-")
+    atexit.register(shutil.rmtree, _scratch, ignore_errors=True)
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_scratch}/xla")
+    os.environ.update(
+        JAX_PLATFORMS="cpu",
+        JAX_NUM_CPU_DEVICES="2",
+        JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+        PYTHONPATH=str(Path(__file__).parent.parent),
+        TFDS_DATA_DIR=f"{_scratch}/tfds",
+        # Nothing may look for a cloud.
+        TPU_SKIP_MDS_QUERY="1",
+        NO_GCE_CHECK="true",
+        GCE_METADATA_HOST="127.0.0.1:9",
+        GCE_METADATA_ROOT="127.0.0.1:9",
+        GCE_METADATA_IP="127.0.0.1:9",
+        PIXELCNN_CIFAR10_URL="http://127.0.0.1:9/",
+        NO_PROXY="127.0.0.1",
+    )
+
+import filelock
+import hypothesis
+import numpy as np
+import pytest
+
+from pixelcnn.cli import main
+from tests import support
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = os.environ.get("PIXELCNN_TEST_DATA")
+    if not folder:
+        pytest.skip("PIXELCNN_TEST_DATA does not name the folder of reference data")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """`once(name, make)` gives a path that only the first worker to ask has to make."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def get(name, make):
+        with filelock.FileLock(root / f"{name}.lock"):
+            if not (root / f"{name}.done").exists():
+                make(root / name)
+                (root / f"{name}.done").touch()
+        return root / name
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def tiny_data(once):
+    def make(path):
+        labels = np.arange(51) % 3
+        images = support.smooth_images(51)
+        np.savez(path, x_train=images[:40], y_train=labels[:40], x_test=images[40:], y_test=labels[40:])
+
+    return once("tiny.npz", make)
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_data):
+    """The flags of the tiny run: 12 steps, over more than two epochs, with dropout."""
+    return [f"--dataset={tiny_data}", *(f"--{name}={value}" for name, value in support.TINY.items())]
+
+
+@pytest.fixture(scope="session")
+def unbroken(once, tiny):
+    """The tiny run, finished. Tests that change it take `run_copy`."""
+    return once("unbroken", lambda path: support.succeed("train", *tiny, f"--workdir={path}"))
+
+
+@pytest.fixture
+def run_copy(unbroken, tmp_path):
+    return Path(shutil.copytree(unbroken, tmp_path / "run"))
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs a command in this process."""
+
+    def run(*arguments):
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        capfd.readouterr()
+        try:
+            main([*map(str, arguments)])
+            status = 0
+        except SystemExit as leaving:
+            status = leaving.code
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        return support.Result(status, *capfd.readouterr())
+
+    return run

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from pixelcnn import UserError
+from pixelcnn.data.dataset import open_source
+from tests.support import smooth_images
+
+PICTURE = smooth_images(1, (4, 6, 3))[0]
+
+
+def save(path, array=PICTURE, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (array if isinstance(array, Image.Image) else Image.fromarray(array)).save(path, **options)
+    return path
+
+
+def pixels(path, **options):
+    return open_source(str(path), **options).train.images()
+
+
+def test_classes_and_splits_come_from_folders_and_clutter_is_counted(tmp_path, capfd):
+    for name in ("train/dog/b.PNG", "train/dog/a.png", "train/cat/é x.bmp", "test/dog/c.png", "train/.cache/d.png"):
+        save(tmp_path / name)
+    (tmp_path / "train/notes.txt").touch()
+    (tmp_path / "train/cat/._x.png").touch()
+    (tmp_path / "train/dog/loop").symlink_to(tmp_path)
+    source = open_source(str(tmp_path))
+    assert [source.train.name(i) for i in range(3)] == ["train/cat/é x.bmp", "train/dog/a.png", "train/dog/b.PNG"]
+    assert (source.classes, source.train.labels.tolist(), source.test.labels.tolist()) == (
+        ("cat", "dog"),
+        [0, 1, 1],
+        [1],
+    )
+    assert "Skipped 3" in capfd.readouterr().err
+
+
+def test_exif_rotation_is_applied(tmp_path):
+    exif = Image.Exif()
+    exif[274] = 6  # the camera was turned: show it a quarter turn clockwise
+    save(tmp_path / "a.png", np.rot90(PICTURE), exif=exif)
+    save(tmp_path / "b.png")
+    np.testing.assert_array_equal(pixels(tmp_path), [PICTURE, PICTURE])
+
+
+def test_less_common_modes_give_the_pixels_that_a_viewer_shows(tmp_path):
+    deep = np.uint16([[0, 257 * 100, 65535]])
+    for name in ("deep.png", "deep.tif", "deep.pgm"):
+        assert pixels(save(tmp_path / name, deep)).ravel().tolist() == [0, 100, 255]
+    alpha = np.uint8([[[10, 20, 30, 255], [10, 20, 30, 0], [0, 0, 0, 51]]])
+    assert pixels(save(tmp_path / "alpha.png", alpha))[0, 0].tolist() == [[10, 20, 30], [255] * 3, [204] * 3]
+    np.testing.assert_array_equal(
+        pixels(save(tmp_path / "palette.png", Image.fromarray(PICTURE).quantize()))[0], PICTURE
+    )
+    cyan = Image.new("CMYK", (1, 1), (255, 0, 0, 0))
+    assert pixels(save(tmp_path / "cmyk.tif", cyan)).ravel().tolist() == [0, 255, 255]
+
+
+def test_grey_is_widened_among_colour_and_colour_is_never_narrowed(tmp_path):
+    save(tmp_path / "a.png", PICTURE[..., 0])
+    assert pixels(tmp_path).shape == (1, 4, 6, 1)
+    save(tmp_path / "b.png")
+    np.testing.assert_array_equal(pixels(tmp_path)[0], PICTURE[..., :1].repeat(3, axis=-1))
+    with pytest.raises(UserError, match="grey"):
+        open_source(str(tmp_path)).train.with_channels(1)
+
+
+def test_nothing_is_resized_unless_asked(tmp_path):
+    wide = np.zeros((8, 40, 3), np.uint8)
+    wide[:, 8:32] = 200
+    for name, array in (("a", PICTURE), ("b", PICTURE), ("odd", wide)):
+        save(tmp_path / f"{name}.png", array)
+    with pytest.raises(UserError, match=r"odd\.png is 40x8.*--image_size"):
+        pixels(tmp_path)
+    np.testing.assert_array_equal(pixels(tmp_path, image_size=4)[2], np.full((4, 4, 3), 200))
+    with pytest.raises(UserError, match="limit is 512"):
+        pixels(save(tmp_path / "long.png", np.zeros((1, 513), np.uint8)))
+
+
+@pytest.mark.parametrize("length", [0, 20, 60])
+def test_a_damaged_image_is_named(length, tmp_path):
+    path = save(tmp_path / "bad.png")
+    path.write_bytes(path.read_bytes()[:length])
+    with pytest.raises(UserError, match=r"bad\.png is not a readable image"):
+        pixels(tmp_path)
+
+
+def test_real_files_in_many_encodings(shared):
+    folder = shared / "images"
+    for path in folder.glob("basn*.png"):  # each has an interlaced twin
+        np.testing.assert_array_equal(pixels(path), pixels(path.with_name(path.name.replace("basn", "basi"))))
+    assert len(np.unique(pixels(folder / "basn0g16.png"))) > 100
+    assert pixels(folder / "tbrn2c08.png")[0, 0, 0].tolist() == [255, 255, 255]
+    assert pixels(folder / "pil_sample_cmyk.jpg").shape == (1, 100, 100, 3)
+    landscape = pixels(folder / "Landscape_6.jpg", image_size=32)[0].astype(int)
+    assert landscape[:4, :, 2].mean() > landscape[-4:, :, 2].mean() + 30  # the sky is at the top

@@ -1,0 +1,111 @@
+"""The `cifar10` path through tfds itself, against a server on loopback."""
+
+import contextlib
+import http.server
+import json
+import os
+import struct
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from pixelcnn import UserError
+from pixelcnn.data import cifar, download
+from pixelcnn.data.dataset import open_source
+from pixelcnn.data.split import Split
+from tests.support import cifar_archive, cifar_files, fake_cifar, serving
+
+ARCHIVE = cifar_archive(cifar_files("bin"))
+IMAGES, LABELS = fake_cifar()
+HASHES = {"TRAIN_HASH": Split.of(IMAGES[:20]).hash, "TEST_HASH": Split.of(IMAGES[20:]).hash}
+OTHER = cifar_archive({name: data[:-1] + b"\1" for name, data in cifar_files("bin").items()})
+
+
+@pytest.fixture
+def host(monkeypatch):
+    """`with host(kind):` serves the archive well, or badly in one of several ways."""
+    for name, value in HASHES.items():
+        monkeypatch.setattr(cifar, name, value)
+    monkeypatch.setattr(download, "_TIMEOUT_SECONDS", 1)
+
+    @contextlib.contextmanager
+    def serve(kind):
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                if kind == "silence":
+                    return time.sleep(2)
+                body = {"page": b"<html>Sign in</html>", "other": OTHER}.get(kind, ARCHIVE)
+                self.send_response(503 if kind == "down" else 200)
+                self.send_header("Content-Length", str(len(body)))
+                self.end_headers()
+                self.wfile.write(body[: len(body) // 2] if kind == "half" else body)
+
+        with serving(Handler) as address:
+            monkeypatch.setenv("PIXELCNN_CIFAR10_URL", f"{address}/cifar-10-binary.tar.gz")
+            yield
+
+    return serve
+
+
+def assert_is_the_fake(source):
+    np.testing.assert_array_equal(source.train.images(), IMAGES[:20])
+    np.testing.assert_array_equal(source.test.labels, LABELS[20:])
+    assert source.classes == cifar.CLASSES
+
+
+@pytest.mark.parametrize("kind", ["down", "page", "half", "silence", "other"])
+def test_a_failed_download_says_how_to_go_on_and_leaves_nothing(kind, host, tmp_path):
+    with host(kind), pytest.raises(UserError, match="--dataset=PATH"):
+        open_source("cifar10", str(tmp_path))
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_it_is_downloaded_once_and_kept_in_the_original_order(host, tmp_path):
+    with host("good"):
+        assert_is_the_fake(open_source("cifar10", str(tmp_path)))
+    assert_is_the_fake(open_source("cifar10", str(tmp_path)))
+
+
+def test_tfrecords_that_tensorflow_prepared_are_read_without_it(host, tmp_path):
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    with host("good"):
+        open_source("cifar10", str(tmp_path))
+    folder = tmp_path / "cifar10/3.0.2"
+    for path in folder.glob("*.array_record-*"):
+        records = ArrayRecordReader(str(path)).read_all()
+        framed = b"".join(struct.pack("<Q", len(x)) + b"crc." + x + b"crc." for x in records)
+        path.with_name(path.name.replace("array_record", "tfrecord")).write_bytes(framed)
+        path.unlink()
+    next(folder.glob("*.npz")).unlink()
+    info = json.loads((folder / "dataset_info.json").read_text())
+    (folder / "dataset_info.json").write_text(json.dumps(info | {"fileFormat": "tfrecord"}))
+    assert_is_the_fake(open_source("cifar10", str(tmp_path)))
+
+
+def test_other_names_are_explained(tmp_path, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda *_: None)
+    for name, words in (("mnist", "'tensorflow' extra"), ("cifar11", "not a path"), ("./cifar10", "does not exist")):
+        with pytest.raises(UserError, match=words):
+            open_source(name, str(tmp_path))
+
+
+def test_training_on_cifar10_never_imports_an_installed_tensorflow(host, tiny, tmp_path):
+    (tmp_path / "tensorflow").mkdir()
+    (tmp_path / "tensorflow/__init__.py").write_text("import os, traceback; traceback.print_stack(); os._exit(99)")
+    script = f"from pixelcnn import cli; from pixelcnn.data import cifar; vars(cifar).update({HASHES}); cli.main()"
+    flags = *tiny, "--dataset=cifar10", f"--data_dir={tmp_path}/data", "--num_steps=1", f"--workdir={tmp_path}/run"
+    with host("good"):
+        env = os.environ | {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
+        done = subprocess.run([sys.executable, "-c", script, "train", *flags], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "from the published 2.92" in done.stderr
+
+
+def test_the_recorded_hashes_are_the_real_data_sets(shared, tmp_path):
+    subprocess.run([sys.executable, shared / "cifar10/unpack.py", tmp_path], check=True)
+    source = open_source(str(tmp_path))
+    assert (source.train.hash, source.test.hash) == (cifar.TRAIN_HASH, cifar.TEST_HASH)

@@ -1,0 +1,133 @@
+"""The audit passes as things are, and each check fails once its fault is planted."""
+
+import dataclasses
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pixelcnn.config import Settings
+from pixelcnn.lab.audit import arithmetic, behaviour, program, rounding, scaling
+from pixelcnn.lab.audit.subject import Request, Subject
+from pixelcnn.model import convolution, mixture, network, precision
+from pixelcnn.training import step
+from tests.support import TINY
+
+
+@pytest.fixture
+def subject(unbroken):
+    return Subject.open(Request(Settings.of(TINY), str(unbroken)))
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Replaces an attribute, and makes jax forget what it traced before and after."""
+
+    def replace(owner, name, value):
+        monkeypatch.setattr(owner, name, value)
+        jax.clear_caches()
+
+    yield replace
+    jax.clear_caches()
+
+
+def test_a_trained_model_passes_and_its_bits_are_accounted_for(unbroken, cli):
+    checks = cli("audit", unbroken, "--json").json()["checks"]
+    assert len(checks) == 15
+    assert all(check["passed"] for check in checks)
+    rows = {(row["precision"], row["only"]): row for row in checks[-1]["rows"]}
+    assert len(rows) == 10
+    assert all(row["change"] != 0 for row in rows.values())
+    assert np.ptp(rows["bf16x3", None]["interval"]) < np.ptp(rows["bf16", None]["interval"]) / 20
+
+
+def test_a_failed_check_fails_the_command(cli, monkeypatch):
+    monkeypatch.setattr("pixelcnn.lab.audit.audit", lambda _: [program.Check("types", False, "f64")])
+    result = cli("audit", "--config=quick")
+    result.assert_refused("1 of 1 checks failed: types")
+    assert "FAIL" in result.out
+
+
+def test_an_unrounded_cotangent_is_found(plant):
+    def backward(padding, how, operands, cotangent):
+        return convolution._backward(padding, dataclasses.replace(how, name="fp32"), operands, cotangent)
+
+    faulty = jax.custom_vjp(convolution._convolve.fun, nondiff_argnums=(2, 3))
+    faulty.defvjp(convolution._forward, backward)
+    plant(convolution, "_convolve", faulty)
+    plant(arithmetic, "PRECISIONS", ("fp32", "bf16"))
+    assert [check.passed for check in arithmetic.checks(jax.devices()[0])] == [True, False]
+
+
+def test_a_layer_that_misses_the_precision_is_found(subject, plant):
+    real = precision.Policy.arithmetic
+    plant(
+        precision.Policy,
+        "arithmetic",
+        lambda self, group, in_block=False: real(
+            dataclasses.replace(self, name="fp32") if group == "head" else self, group, in_block
+        ),
+    )
+    rounded = dataclasses.replace(subject, network=subject.network.clone(precision="bf16"))
+    assert [check.passed for check in program.checks(rounded)] == [False, True]
+
+
+def test_a_stray_product_and_a_float64_are_found(subject, plant):
+    plant(
+        mixture, "scale", lambda x: ((jnp.asarray(x) / np.float64(127.5) - 1) @ jnp.eye(x.shape[-1])).astype("float32")
+    )
+    assert [check.passed for check in program.checks(subject)] == [False, False]
+
+
+def test_a_step_that_does_not_repeat_is_found(subject, monkeypatch):
+    assert not behaviour.repeatability(subject, elsewhere="other bits").passed
+    [usual], real, steps = behaviour.step_digests(subject, 1), step.Controls.at, itertools.count()
+    monkeypatch.setattr(step.Controls, "at", lambda settings, *_: real(settings, 1 + (next(steps) == 19), 1))
+    assert not behaviour.repeatability(subject, usual).passed
+
+
+def test_a_score_that_depends_on_the_batch_is_found(subject, plant):
+    plant(network.nn, "elu", lambda x: jax.nn.elu(x - 0.1 * x.mean(axis=0)))
+    assert not behaviour.batch_independence(subject).passed
+
+
+def test_a_missing_shift_is_found(subject, plant):
+    plant(network, "_shift", lambda x, axis, real=network._shift: x if axis == 2 else real(x, axis))
+    assert not behaviour.causality(subject).passed
+
+
+@pytest.mark.parametrize("fault", ["differs", "not finite"])
+def test_a_gradient_that_changes_under_jit_or_on_white_is_found(fault, subject, monkeypatch):
+    def loss_and_gradient(network, params, batch, *_):
+        if fault == "differs":
+            return jnp.float32(1), jnp.float32(1 if jax.config.jax_disable_jit else 1.01)
+        return jnp.float32(1), 1 / jnp.float32(255 - batch.images.min())
+
+    monkeypatch.setattr(step, "loss_and_gradient", loss_and_gradient)
+    check = behaviour.compiled_against_op_by_op(subject)
+    assert (check.passed, "not finite: white" in check.detail) == (False, fault == "not finite")
+
+
+@pytest.mark.parametrize("fault", [None, "sums", "recompiles", "grows"])
+def test_faults_of_several_devices_are_found(fault, monkeypatch):
+    def loss_and_gradient(network, params, batch, *_):
+        value = batch.images.mean()
+        for _ in range(5000 * (jax.lax.axis_size("batch") - 1) if fault == "grows" else 0):
+            value = -value
+        return value, jax.tree.map(lambda x: x * value, params)
+
+    monkeypatch.setattr(step, "loss_and_gradient", loss_and_gradient)
+    monkeypatch.setattr(scaling, "parameter_shapes", lambda *_: {"direction": jax.ShapeDtypeStruct((3,), "float32")})
+    if fault == "sums":
+        monkeypatch.setattr(step.lax, "pmean", jax.lax.psum)
+    if fault == "recompiles":
+        monkeypatch.setattr(scaling.devices, "AXIS", "other")
+    check = scaling.check(Settings.of(TINY), jax.devices())
+    assert check.passed == (fault is None), check.detail
+
+
+def test_a_score_that_is_not_finite_is_found(subject):
+    params = jax.tree.map(lambda x: x * np.nan, subject.params)
+    assert not rounding.check(dataclasses.replace(subject, params=params)).passed

@@ -1,0 +1,116 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from pixelcnn.data import cifar
+from pixelcnn.lab.statistics import Difference
+
+
+def write_run(root, name, scores, data="same", kind="cpu", extra=(), **settings):
+    """`scores` are at steps 100, 200 and so on, of 300."""
+    folder = root / name
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps({"num_steps": 300, **settings}))
+    record = {"format_version": 1, "devices": {"kind": kind, "count": 1}, "data": {"hash": data, "test_hash": data}}
+    (folder / "run.json").write_text(json.dumps(record))
+    lines = [{"step": 100 * i, "test_bpd": x, "test_examples": 10_000} for i, x in enumerate(scores, 1)]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in [*lines, *extra]))
+
+
+def write_arm(root, precision, finals, seeds=range(9), **options):
+    for seed, final in zip(seeds, finals, strict=False):
+        name = "-".join(map(str, (precision, seed, *options.values())))
+        write_run(root, name, [final + 0.2, final + 0.1, final], precision=precision, seed=seed, **options)
+
+
+def test_a_paired_interval_matches_a_calculation_by_hand(cli, tmp_path):
+    write_arm(tmp_path, "bf16", [3.004, 3.105, 3.206])
+    write_arm(tmp_path, "fp32", [3.0, 3.1, 3.2])
+    report = cli("report", tmp_path, "--json").json()
+    [comparison] = report["comparisons"]
+    half = 4.302653 * 0.001 / 3**0.5  # Student's t at 2 degrees of freedom
+    assert comparison["interval"] == pytest.approx([0.005 - half, 0.005 + half], abs=1e-8)
+    assert (comparison["settings"], comparison["paired"], comparison["verdict"]) == (
+        {"precision": "bf16"},
+        True,
+        "worse",
+    )
+    assert [(group["n"], group["mean"], group["std"]) for group in report["groups"]][1] == pytest.approx((3, 3.1, 0.1))
+    assert (
+        cli("report", tmp_path, "--baseline=precision=BF16", "--json").json()["comparisons"][0]["verdict"] == "better"
+    )
+    cli("report", tmp_path, "--baseline=precision=tf32").assert_refused("precision=tf32")
+
+
+def test_different_seeds_are_compared_unpaired(cli, tmp_path):
+    a, b = [3.0, 3.1, 3.3], [3.05, 3.2, 3.22, 3.4]
+    write_arm(tmp_path, "fp32", a)
+    write_arm(tmp_path, "bf16", b, seeds=range(5, 9))
+    [comparison] = cli("report", tmp_path, "--json").json()["comparisons"]
+    assert comparison["interval"] == pytest.approx(stats.ttest_ind(b, a, equal_var=False).confidence_interval())
+    assert (comparison["paired"], comparison["verdict"]) == (False, "not distinguishable")
+
+
+@pytest.mark.parametrize("compare", [Difference.of_pairs, Difference.of_groups])
+def test_one_comparison_in_twenty_claims_a_gap_that_is_not_there(compare):
+    runs = np.random.default_rng(0).normal(3, 0.01, (4000, 2, 3))
+    assert 0.03 < np.mean([compare(*pair).sign != 0 for pair in runs]) < 0.06
+
+
+def test_the_seeds_that_it_asks_for_would_show_the_gap_four_times_in_five():
+    seeds = Difference.of_pairs([-0.005, 0, 0.005], [0, 0, 0]).seeds_needed(0.004)
+    gaps = np.random.default_rng(0).normal(0.004, 0.005, (4000, seeds))
+    assert 0.78 < np.mean(stats.ttest_1samp(gaps, 0, axis=1).pvalue < 0.05) < 0.86
+
+
+def test_unfinished_diverged_and_repeated_runs_are_shown_and_not_miscounted(cli, tmp_path):
+    write_arm(tmp_path, "fp32", [3.0, 3.1])
+    write_run(tmp_path, "again", [3.2, 3.12, 3.0], precision="highest", seed=0)
+    write_run(tmp_path, "going", [3.3, 3.2], precision="bf16", seed=0)
+    with (tmp_path / "going/metrics.jsonl").open("a") as file:
+        file.write('{"step": 300, "test_b')
+    ending = [{"step": 150, "skipped_steps": 10}, {"step": 150, "diverged": True}]
+    write_run(tmp_path, "gone", [3.0], extra=ending, precision="bf16", seed=1)
+    report = cli("report", tmp_path, tmp_path / "gone", "--json").json()
+    exact, rounded = report["groups"]
+    assert (len(report["runs"]), exact["n"], exact["step"], exact["repeated_seeds"]) == (5, 2, 200, [0])
+    assert exact["mean"] == pytest.approx((3.11 + 3.2) / 2)
+    assert (rounded["n"], rounded["unfinished"], rounded["diverged"], rounded["skipped_steps"]) == (1, 1, 1, 10)
+    assert report["comparisons"][0]["interval"] is None
+    shown = cli("report", tmp_path).out
+    assert "repeats seed 0" in shown
+    assert "1 diverged" in shown
+
+
+def test_runs_tested_on_different_data_are_not_compared(cli, tmp_path):
+    write_arm(tmp_path, "fp32", [3.0, 3.1])
+    write_arm(tmp_path, "bf16", [3.0, 3.1], data="other")
+    report = cli("report", tmp_path, "--json").json()
+    assert report["comparisons"] == []
+    assert "different data" in report["notes"][0]
+
+
+def test_each_group_meets_the_baseline_on_its_own_hardware(cli, tmp_path):
+    for kind, level in (("gpu", 3.0), ("tpu", 4.0)):
+        write_arm(tmp_path, "fp32", [level, level + 0.1], kind=kind)
+        write_arm(tmp_path, "bf16", [level + 0.01, level + 0.12], kind=kind)
+    comparisons = cli("report", tmp_path, "--json").json()["comparisons"]
+    assert [one["difference"] for one in comparisons] == pytest.approx([0.015, 0.015])
+    assert [one["baseline"]["devices"] for one in comparisons] == ["1 x gpu", "1 x tpu"]
+
+
+def test_the_page_is_self_contained_and_names_stay_text(cli, tmp_path):
+    for seed, (name, scores) in enumerate({"=cmd()": [3, 2.9249, 2.91], "<script>$x^": [3, 2.93, 2.9251]}.items()):
+        write_run(tmp_path / "runs", name, scores, data=cifar.TEST_HASH, seed=seed)
+    outputs = f"--output={tmp_path}/a.html", f"--csv={tmp_path}/a.csv"
+    assert cli("report", tmp_path / "runs", *outputs, "--json").json()["groups"][0]["reached_published_at"] == [200]
+    page = (tmp_path / "a.html").read_text()
+    assert "&lt;script&gt;" in page
+    assert "<script" not in page
+    assert page.count('src="') == page.count('src="data:image/svg') == 3
+    assert "1 of 2, at step 200" in page
+    rows = list(csv.DictReader((tmp_path / "a.csv").read_text().splitlines()))
+    assert [(row["name"], row["value"]) for row in rows] == [("<script>$x^", "2.9251"), ("'=cmd()", "2.91")]

@@ -1,0 +1,37 @@
+import jax
+import numpy as np
+import pytest
+
+from pixelcnn.model import PixelCNN, decoding
+from pixelcnn.model.layers import normalize
+from tests.support import random_params, smooth_images
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((8, 12, 3), {"n_resnet": 2}),
+        ((7, 9, 1), {"n_classes": 3}),
+        ((6, 5, 3), {"variant": "flax_example"}),
+        ((1, 2, 1), {}),
+        ((5, 1, 3), {"precision": "bf16x3"}),
+        ((5, 6, 3), {"precision": "mixed"}),
+    ],
+)
+def test_the_cached_path_gives_the_full_networks_parameters(shape, options):
+    network = PixelCNN(**{"n_resnet": 1, "n_feature": 4, "n_logistic_mix": 2, **options})
+    images, labels = smooth_images(2, shape), np.int32([2, 0]) if network.n_classes else None
+
+    @jax.jit
+    def both(params, images):
+        def choose(outputs, row, column):
+            return images[:, row, column], outputs
+
+        walked = decoding.decode(network, normalize(params), images.shape, labels, choose)
+        return walked, network.apply({"params": params}, images, labels)
+
+    (chosen, cached), full = both(random_params(network, shape[2]), images)
+    np.testing.assert_array_equal(chosen, images)
+    error = np.abs(np.moveaxis(cached, 2, 0) - full)
+    # In `mixed` another order of summation flips a rounding now and then. In float32, most would be off by 1e-3.
+    assert (np.median(error) if network.precision == "mixed" else error.max()) < 1e-4

@@ -1,0 +1,169 @@
+"""Helpers that several test files share."""
+
+import contextlib
+import http.server
+import io
+import json
+import pickle
+import tarfile
+import threading
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from etils import epath
+
+from pixelcnn.storage import checkpoints
+from pixelcnn.storage.saved_model import parameter_shapes
+
+ROOT = Path(__file__).parent.parent
+TINY = {
+    "n_resnet": 1,
+    "n_feature": 4,
+    "n_logistic_mix": 2,
+    "batch_size": 8,
+    "init_batch_size": 8,
+    "learning_rate": 0.01,
+    "num_steps": 12,
+    "log_every_steps": 3,
+    "eval_every_steps": 6,
+    "checkpoint_every_steps": 4,
+}
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    def assert_refused(self, *words):
+        """The command ended in one line that names the cause."""
+        assert self.status not in (0, 75), self.err
+        assert "Traceback" not in self.err
+        last = self.err.splitlines()[-1]
+        assert last.startswith("error")
+        for word in words:
+            assert word in last
+
+
+def start(*arguments, env=None, **options):
+    command = [sys.executable, "-m", "pixelcnn", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, env=os.environ | (env or {}), **pipes, **options)
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    return Result(process.returncode, out, err)
+
+
+def succeed(*arguments, **options):
+    """Runs a command in a new process."""
+    result = finish(start(*arguments, **options))
+    assert result.status == 0, result.err
+    return result
+
+
+def wait_for(process, text):
+    seen = []
+    for line in process.stderr:
+        seen.append(line)
+        if text in line:
+            return
+    raise AssertionError(f"{text!r} never came:\n{''.join(seen)}")
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def smooth_images(count, shape=(8, 8, 3), seed=0):
+    """Random walks, so that there is something to learn."""
+    generator = np.random.default_rng(seed)
+    walk = generator.normal(0, 4, (count, *shape)).cumsum(1).cumsum(2) + generator.uniform(0, 255, (count, 1, 1, 1))
+    return walk.clip(0, 255).astype(np.uint8)
+
+
+def random_params(network, channels=3, seed=0):
+    """Every parameter away from its initial value, with no compile."""
+    generator = np.random.default_rng(seed)
+
+    def leaf(path, like):
+        centre, spread = {"gain": (0.7, 0.1), "bias": (0, 0.1)}.get(path[-1].key, (0, 0.3))
+        return generator.normal(centre, spread, like.shape).astype(np.float32)
+
+    return jax.tree.map_with_path(leaf, parameter_shapes(network, channels))
+
+
+def log_of(run, timings=False):
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return [{key: x for key, x in line.items() if timings or key != "images_per_second"} for line in lines]
+
+
+def saved_steps(run):
+    return sorted(checkpoints.steps(epath.Path(run / "checkpoints")))
+
+
+def state_of(run, step=None):
+    items = checkpoints.read(epath.Path(run / "checkpoints"), step or saved_steps(run)[-1])
+    return {f"{item}/{name}": array for item, arrays in items.items() for name, array in arrays.items()}
+
+
+def assert_same_run(run, expected):
+    """Bit for bit, timings aside."""
+    assert log_of(run) == log_of(expected)
+    found, wanted = ({name: x.tobytes() for name, x in state_of(one).items()} for one in (run, expected))
+    assert [name for name in wanted if found[name] != wanted[name]] == []
+
+
+def fake_cifar():
+    return smooth_images(24, (32, 32, 3)), np.arange(24) % 10
+
+
+def cifar_files(edition):
+    """Six batches of four images, laid out as the data set's own page says."""
+    images, labels = fake_cifar()
+    planes, files = images.transpose(0, 3, 1, 2).reshape(6, 4, 3072), {}
+    for i, (data, classes) in enumerate(zip(planes, labels.reshape(6, 4), strict=True)):
+        name = f"cifar-10-batches-{edition}/" + (f"data_batch_{i + 1}" if i < 5 else "test_batch")
+        if edition == "bin":
+            files[f"{name}.bin"] = np.column_stack([classes, data]).astype(np.uint8).tobytes()
+        else:
+            files[name] = pickle.dumps({b"data": data, b"labels": classes.tolist()}, protocol=2 + i % 4)
+    return files
+
+
+def cifar_archive(files):
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w:gz") as archive:
+        for name, data in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return content.getvalue()
+
+
+@contextlib.contextmanager
+def serving(handler):
+    """An HTTP server on loopback. Gives its address."""
+    handler.log_message = lambda *_: None
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -1,0 +1,113 @@
+"""Signals, damage and full disks."""
+
+import os
+import resource
+import shutil
+import signal
+
+import pytest
+
+from pixelcnn.inference import scoring
+from pixelcnn.storage.run_directory import RunDirectory
+from pixelcnn.training import loop
+from tests.support import assert_same_run, finish, log_of, saved_steps, start, succeed, wait_for
+
+
+def flip_bits(folder):
+    """In every copy of the weights, since Orbax keeps some that it never reads again."""
+    for path in (folder / "ema").rglob("d/*"):
+        content = bytearray(path.read_bytes())
+        content[len(content) // 2] ^= 1
+        path.write_bytes(content)
+
+
+DAMAGE = {
+    "flipped": flip_bits,
+    "truncated": lambda folder: [os.truncate(path, 100) for path in (folder / "raw").rglob("d/*")],
+    "metadata": lambda folder: os.truncate(folder / "training/_METADATA", 50),
+    "half": lambda folder: shutil.rmtree(folder / "training"),
+    "empty": lambda folder: (shutil.rmtree(folder), folder.mkdir()),
+    "mismatched": lambda folder: (shutil.rmtree(folder / "ema"), shutil.copytree(folder / "raw", folder / "ema")),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_checkpoint_is_set_aside_and_the_run_goes_on(kind, unbroken, run_copy, tiny, cli):
+    DAMAGE[kind](run_copy / "checkpoints/12")
+    result = cli("train", *tiny, f"--workdir={run_copy}")
+    assert "warning: checkpoint" in result.err
+    assert "Resuming from step 8" in result.err
+    assert (run_copy / "damaged/12-1").is_dir()
+    assert_same_run(run_copy, unbroken)
+
+
+def test_evaluating_passes_over_damage_without_touching_it(run_copy, cli):
+    flip_bits(run_copy / "checkpoints/12")
+    result = cli("evaluate", run_copy, "--json")
+    assert (result.json()["step"], "damaged" in result.err) == (8, True)
+    cli("evaluate", run_copy, "--step=12").assert_refused("damaged")
+    assert saved_steps(run_copy) == [4, 8, 12]
+
+
+def test_a_run_with_no_whole_checkpoint_is_not_restarted_from_zero(unbroken, run_copy, tiny, cli):
+    for step in (4, 8, 12):
+        DAMAGE["half"](run_copy / "checkpoints" / str(step))
+    cli("train", *tiny, f"--workdir={run_copy}").assert_refused("none of the 3 checkpoints")
+    assert log_of(run_copy) == log_of(unbroken)
+
+
+def test_a_second_job_is_refused_and_an_evaluation_is_not(run_copy, tiny, cli):
+    with RunDirectory(run_copy).locked():
+        cli("train", *tiny, f"--workdir={run_copy}").assert_refused("another job")
+        assert cli("evaluate", run_copy, "--json").json()["step"] == 12
+
+
+def test_a_disk_that_takes_no_more_stops_the_run_and_harms_nothing(unbroken, run_copy, tiny, cli):
+    shutil.rmtree(run_copy / "checkpoints/12")
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+
+    finish(start("train", *tiny, f"--workdir={run_copy}", preexec_fn=limit)).assert_refused("cannot save", "too large")
+    assert saved_steps(run_copy) == [4, 8]
+    assert cli("train", *tiny, f"--workdir={run_copy}").status == 0
+    assert_same_run(run_copy, unbroken)
+
+
+def test_a_signal_cuts_an_evaluation_short_and_resuming_makes_up_for_it(unbroken, tiny, cli, tmp_path, monkeypatch):
+    def batches(self, kernels, split):
+        signal.raise_signal(signal.SIGINT)
+        yield None
+        raise AssertionError("the evaluation went on")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(scoring.Scorer, "batches", batches)
+        assert cli("train", *tiny, f"--workdir={tmp_path}").status == 75
+    assert saved_steps(tmp_path) == [4, 6]
+    assert cli("train", *tiny, f"--workdir={tmp_path}").status == 0
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_signal_between_steps_saves_that_step(unbroken, tiny, cli, tmp_path, monkeypatch):
+    def batch(self, step, real=loop._Loop.batch):
+        if step == 7:
+            signal.raise_signal(signal.SIGTERM)
+        return real(self, step)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop._Loop, "batch", batch)
+        assert cli("train", *tiny, f"--workdir={tmp_path}").status == 75
+    assert saved_steps(tmp_path) == [4, 7]
+    assert cli("train", *tiny, f"--workdir={tmp_path}").status == 0
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_signals_during_the_compiles_stop_a_real_process(unbroken, tiny, tmp_path):
+    for phase, number in (("initialisation", signal.SIGINT), ("the training step", signal.SIGTERM)):
+        process = start("train", *tiny, f"--workdir={tmp_path}")
+        wait_for(process, phase)
+        process.send_signal(number)
+        result = finish(process)
+        assert (result.status, "Traceback" in result.err) == (75, False)
+    succeed("train", *tiny, f"--workdir={tmp_path}")
+    assert_same_run(tmp_path, unbroken)

@@ -1,0 +1,94 @@
+"""Real processes on loopback: 2 hosts of 2 CPU devices."""
+
+import json
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+from pixelcnn.config import Settings
+from pixelcnn.training import hosts
+from tests import support
+from tests.support import assert_same_run, finish, log_of, saved_steps, state_of, wait_for
+
+
+def start_pair(*flags, second=()):
+    cluster = f"--coordinator=127.0.0.1:{support.free_port()}", "--num_processes=2"
+    return [support.start("train", *flags, *cluster, f"--process_id={i}", *(second if i else ())) for i in range(2)]
+
+
+def run_pair(*flags, **options):
+    return [finish(process) for process in start_pair(*flags, **options)]
+
+
+@pytest.fixture(scope="module")
+def paired(tiny, tmp_path_factory):
+    run = tmp_path_factory.mktemp("paired")
+    results = run_pair(*tiny, f"--workdir={run}")
+    assert [result.status for result in results] == [0, 0], results
+    assert "bits/dim" in results[0].err
+    assert "bits/dim" not in results[1].err
+    return run
+
+
+def test_two_hosts_match_one_process_to_rounding(paired, unbroken):
+    for ours, theirs in zip(log_of(paired), log_of(unbroken), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+def test_a_signal_to_one_host_and_then_a_kill_lose_nothing(paired, tiny, tmp_path):
+    flags = *tiny, f"--workdir={tmp_path}"
+    pair = start_pair(*flags)
+    wait_for(pair[0], "Compiling the training step")
+    pair[1].send_signal(signal.SIGTERM)
+    assert [finish(process).status for process in pair] == [75, 75]
+    assert 0 < saved_steps(tmp_path)[-1] < 12
+
+    pair = start_pair(*flags)
+    wait_for(pair[0], "step 9")
+    for process in pair:
+        process.kill()
+        finish(process)
+    assert [result.status for result in run_pair(*flags)] == [0, 0]
+    assert_same_run(tmp_path, paired)
+
+
+def test_their_checkpoint_resumes_on_one_host(paired, tiny, cli, tmp_path):
+    run = shutil.copytree(paired, tmp_path / "run")
+    shutil.rmtree(run / "checkpoints/12")
+    assert cli("train", *tiny, f"--workdir={run}").status == 0
+    found = state_of(run)
+    for name, expected in state_of(paired).items():
+        np.testing.assert_allclose(found[name], expected, atol=1e-4, err_msg=name)
+    [earlier] = json.loads((run / "run.json").read_text())["earlier"]
+    assert (earlier["until_step"], earlier["devices"]["hosts"]) == (8, 2)
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--seed=1", "disagree on seed"),
+        ("--dataset=photos", "disagree on the data"),
+        ("--workdir={}/b", "shared storage"),
+    ],
+)
+def test_hosts_that_differ_are_told_so_at_the_start(flag, words, tiny, tmp_path):
+    for result in run_pair(*tiny, f"--workdir={tmp_path}/a", second=[flag.format(tmp_path)]):
+        result.assert_refused(words)
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, False),
+        ({"SLURM_JOB_ID": "1", "SLURM_NTASKS": "8"}, False),  # a batch script's own shell
+        ({"SLURM_STEP_NUM_TASKS": "8"}, True),
+        ({"TPU_WORKER_HOSTNAMES": "localhost"}, False),
+        ({"TPU_WORKER_HOSTNAMES": "a,b"}, True),
+    ],
+)
+def test_only_a_pod_or_srun_looks_for_a_cluster(variables, expected, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert hosts.in_cluster(Settings()) == expected
