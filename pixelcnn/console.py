@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import rich.console
 import rich.progress
@@ -40,7 +41,7 @@ def progress(what: str, total: int, done: int = 0) -> Iterator[Callable[[int], N
             rich.progress.MofNCompleteColumn(),
             rich.progress.TimeRemainingColumn(),
         )
-        options = {"transient": True, "redirect_stdout": False, "speed_estimate_period": 3600}
+        options: dict[str, Any] = {"transient": True, "redirect_stdout": False, "speed_estimate_period": 3600}
         with rich.progress.Progress(*columns, console=_console, refresh_per_second=2, **options) as bar:
             task = bar.add_task(what, total=total, completed=done)
             yield lambda count: bar.advance(task, count)

@@ -4,9 +4,11 @@ import contextlib
 import json
 import os
 import pathlib
+import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+import fsspec
 from etils import epath
 
 from pixelcnn.errors import UserError, brief
@@ -19,7 +21,13 @@ def is_remote(path: PathLike) -> bool:
 
 
 def absolute(path: PathLike) -> epath.Path:
-    return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+    if not is_remote(path):
+        return epath.Path(os.path.abspath(os.path.expanduser(path)))
+    if not re.match(r"gs://[^/]", os.fspath(path)):
+        raise UserError(f"{path} must be a local path or gs://BUCKET/...")
+    # Orbax and other hosts write behind gcsfs's back, so a listing that it remembered would be stale.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    return epath.Path(path)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import os
 import platform
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ def configure(wanted_platform: str | None = None, deterministic: bool = False) -
 
     # Orbax logs each failure at length before raising it, and we report what it raises.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    sys.excepthook = _unless_orphaned
     if wanted_platform == "cpu":
         jax.config.update("jax_platforms", "cpu")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
@@ -50,6 +52,12 @@ def devices(wanted_platform: str | None = None) -> list[Any]:
             f"check the driver, and that the '{extra}' extra is installed"
         )
     return found
+
+
+def _unless_orphaned(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """After one write of a checkpoint fails, TensorStore prints this for each of the hundreds still pending."""
+    if not (kind is RuntimeError and str(error) == "Event loop is closed"):
+        sys.__excepthook__(kind, error, trace)
 
 
 def _reuse_freed_memory() -> None:

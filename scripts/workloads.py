@@ -17,12 +17,12 @@ import numpy as np
 from pixelcnn.config import Settings
 from pixelcnn.data.split import Split
 from pixelcnn.inference import devices, sampling, scoring
+from pixelcnn.storage.run_directory import RunDirectory
 from pixelcnn.storage.saved_model import build_network, parameter_shapes
 from pixelcnn.training import initialization, step
-from pixelcnn.storage.run_directory import RunDirectory
 from pixelcnn.training.job import Job
-from pixelcnn.training.recorder import Recorder
 from pixelcnn.training.layout import Layout, count_parameters
+from pixelcnn.training.recorder import Recorder
 from pixelcnn.training.state import TrainState
 
 Work = Callable[[], object]
@@ -100,7 +100,7 @@ def overhead(settings: Settings, folder: Path) -> dict[str, float]:
 
     with run.locked(), Recorder(job, run, 0) as recorder:
         times = {"step": median(work), "data": median(feed), "log": median(lambda: recorder.training(line))}
-        times["checkpoint"] = seconds(lambda: (recorder.save(1, state), recorder.close()))
+        times["checkpoint"] = seconds(lambda: recorder.save(1, state)) + seconds(recorder.close)
     steps_between = min(settings.checkpoint_every_steps, 60 * settings.checkpoint_every_minutes / times["step"])
     extra = times["data"] + times["log"] / settings.log_every_steps + times["checkpoint"] / steps_between
     return times | {"share": extra / times["step"]}
@@ -128,12 +128,11 @@ def watch(*arguments: object, stop_at: str | None = None, stop_after: float | No
     start, lines = time.perf_counter(), []
     command = [sys.executable, "-m", "pixelcnn", *map(str, arguments)]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=os.environ | env)
-    assert process.stdout and process.stderr
-    for line in process.stderr:
+    for line in process.stderr or ():
         lines.append((time.perf_counter() - start, line))
         if (stop_at and stop_at in line) or (stop_after and lines[-1][0] > stop_after):
             os.kill(process.pid, signal.SIGTERM)
-    output = process.stdout.read()
+    output = "".join(process.stdout or ())
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -13,19 +13,23 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and subprocesses inherit 
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_scratch}/xla")
     os.environ.update(
         JAX_PLATFORMS="cpu",
+        XLA_FLAGS="--xla_backend_optimization_level=0",  # XLA fuses as usual, and LLVM takes half the time
         JAX_NUM_CPU_DEVICES="2",
         JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
         PYTHONPATH=str(Path(__file__).parent.parent),
         TFDS_DATA_DIR=f"{_scratch}/tfds",
         # Nothing may look for a cloud.
         TPU_SKIP_MDS_QUERY="1",
+        GCSFS_NO_TELEMETRY="1",
+        GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
         NO_GCE_CHECK="true",
         GCE_METADATA_HOST="127.0.0.1:9",
         GCE_METADATA_ROOT="127.0.0.1:9",
         GCE_METADATA_IP="127.0.0.1:9",
         PIXELCNN_CIFAR10_URL="http://127.0.0.1:9/",
-        NO_PROXY="127.0.0.1",
     )
+    for _name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        del os.environ[_name]  # all traffic is on loopback
 
 import filelock
 import hypothesis

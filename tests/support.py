@@ -4,13 +4,13 @@ import contextlib
 import http.server
 import io
 import json
-import pickle
-import tarfile
-import threading
 import os
+import pickle
 import socket
 import subprocess
 import sys
+import tarfile
+import threading
 from pathlib import Path
 from typing import NamedTuple
 

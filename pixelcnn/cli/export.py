@@ -12,12 +12,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from pixelcnn.storage import model_file, trees
+    from pixelcnn.storage import model_file
     from pixelcnn.storage.models import open_model
 
     model_file.require_name(arguments.output)
     model = open_model(arguments.model, arguments.weights, arguments.step)
-    trees.fill(model.parameter_shapes(), *model.weights.values(), arguments.model)
+    model.params(arguments.model)  # so that no file is written that would not load
     if arguments.precision:  # the file's default; its provenance keeps the arithmetic that trained it
         model = dataclasses.replace(model, settings=model.settings.replace(precision=arguments.precision))
     model_file.write(arguments.output, model)

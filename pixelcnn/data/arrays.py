@@ -29,7 +29,7 @@ def read_npy(path: Path) -> Source:
 def read_npz(path: Path) -> Source:
     wanted = ("image", "label", "x_train", "y_train", "x_test", "y_test")
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             found, arrays = list(archive), {name: archive[name] for name in wanted if name in archive}
     except _UNREADABLE as error:
         raise UserError(f"{path} is not a whole .npz file of numbers: {brief(error)}") from error

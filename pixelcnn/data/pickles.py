@@ -22,5 +22,5 @@ def load(file: IO[bytes], allowed: Allowed, persistent_load: Callable[[Any], Any
     unpickler = _Unpickler(file, encoding="latin1")  # how Python 2's byte strings survive
     unpickler.allowed = allowed
     if persistent_load:
-        unpickler.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
+        unpickler.persistent_load = persistent_load  # type: ignore[method-assign]
     return unpickler.load()

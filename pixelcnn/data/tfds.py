@@ -27,7 +27,8 @@ def read(name: str, data_dir: str | None) -> Source:
         raise UserError(f"dataset {name!r} is not a path, 'photos' or a tfds name") from error
     except ImportError as error:
         raise _needs_tensorflow(name) from error
-    if not isinstance(builder.info.features.get("image"), tfds.features.Image):
+    features = dict(builder.info.features.items())
+    if not isinstance(features.get("image"), tfds.features.Image):
         raise UserError(f"the tfds data set {name} has no 'image' feature")
     if not builder.is_prepared():
         _prepare(builder, tfds.download.DownloadConfig(try_download_gcs=False))
@@ -40,7 +41,7 @@ def read(name: str, data_dir: str | None) -> Source:
         source = Source.numbered(*(Split.of(found[x], found.get(y), name) for x, y in _KEYS.values() if x in found))
         if not files.is_remote(builder.data_dir):
             _store(decoded, found)
-    label = builder.info.features.get("label")
+    label = dict(builder.info.features.items()).get("label")  # preparing has named the classes
     return Source(source.train, source.test, tuple(getattr(label, "names", source.classes)))
 
 

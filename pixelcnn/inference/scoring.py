@@ -37,7 +37,7 @@ class Scores:
     @property
     def mean(self) -> float:
         # clu would total in float32, and the last digits would then depend on the batch size.
-        return float(metrics.Average(total=self.per_image.sum(), count=len(self.per_image)).compute())  # type: ignore[arg-type]
+        return float(metrics.Average(total=self.per_image.sum(), count=len(self.per_image)).compute())
 
     @property
     def stderr(self) -> float | None:
@@ -52,7 +52,8 @@ class Scorer:
         self._network = network
 
         def pixel_bits(kernels: Any, images: jax.Array, labels: jax.Array | None) -> jax.Array:
-            return mixture.pixel_bits(network.apply({"params": kernels}, images, labels), images, network.variant)
+            outputs: Any = network.apply({"params": kernels}, images, labels)
+            return mixture.pixel_bits(outputs, images, network.variant)
 
         policy = Policy.of(network.precision)
         only = f" ({policy.only} only)" if policy.only else ""

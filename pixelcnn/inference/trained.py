@@ -14,7 +14,6 @@ from pixelcnn.config import MAX_INT, canonical_precision
 from pixelcnn.data.split import Images, Split, as_labels
 from pixelcnn.errors import UserError
 from pixelcnn.inference import sampling, scoring
-from pixelcnn.storage import trees
 from pixelcnn.storage.saved_model import SavedModel
 
 _MAX_SAMPLE_BYTES = 2**33
@@ -34,11 +33,11 @@ class TrainedModel:
     """
 
     def __init__(self, saved: SavedModel, source: object, precision: str | None = None) -> None:
-        [(self.weights, arrays)] = saved.weights.items()
+        [self.weights] = saved.weights
         self.step, self.image_shape, self.classes = saved.step, saved.image_shape, saved.classes
         self.precision = canonical_precision(precision or saved.settings.precision)
         self.network = saved.network(self.precision)
-        self.params = trees.fill(saved.parameter_shapes(), arrays, source)
+        self.params = saved.params(source)
         self._kernels = scoring.prepare(self.params)
         self._scorer, self._sampler = scoring.Scorer(self.network), sampling.Sampler(self.network)
 

@@ -65,7 +65,7 @@ def _tpu(topology: str) -> tuple[list[Any], int]:
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
     try:
-        devices = topologies.get_topology_desc(topology, "tpu").devices
+        devices: list[Any] = topologies.get_topology_desc(topology, "tpu").devices
     except (jax.errors.JaxRuntimeError, RuntimeError, ValueError) as error:
         raise UserError(f"the TPU compiler does not know the topology {topology}: {brief(error)}") from error
     cores = len(devices) // len({tuple(device.coords) for device in devices})

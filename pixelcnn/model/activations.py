@@ -24,6 +24,11 @@ def gate(x: Float[Array, "*pixels 2*n"], arithmetic: Arithmetic) -> Float[Array,
     return _from_input(_gate, arithmetic, x)
 
 
+def elu(x: Array) -> Array:
+    """`jax.nn.elu` has a constant that turns float64 under JAX_ENABLE_X64."""
+    return jnp.where(x > 0, x, jnp.expm1(jnp.where(x > 0, -x, x)))
+
+
 def _concat_elu(x: Array) -> Array:
     positive = x > 0
     curve = jnp.exp(jnp.where(positive, -x, x)) - 1  # only one of the two halves is on the curve
@@ -70,4 +75,4 @@ def _unpack(words: Array, channels: int) -> Array:
 
 @functools.partial(jax.jit, static_argnums=2)
 def dropout(x: Array, mask: Array, rate: float) -> Array:
-    return jnp.where(mask[..., : x.shape[-1]], x * (1 / (1 - rate)), 0)
+    return jnp.where(mask[..., : x.shape[-1]], x * (1 / (1 - rate)), jnp.zeros_like(x))

@@ -55,7 +55,7 @@ def _backward(
 ) -> tuple[Array, Array]:
     x, kernel = operands
     dy = arithmetic.operand(cotangent)
-    how = {"padding": padding, "on_cpu": arithmetic.platform == "cpu"}
+    how: dict[str, Any] = {"padding": padding, "on_cpu": arithmetic.platform == "cpu"}
     return (
         arithmetic.multiply(functools.partial(_input_gradient, **how), dy, kernel),
         arithmetic.multiply(functools.partial(_kernel_gradient, size=kernel[0].shape[:2], **how), x, dy),

@@ -17,7 +17,7 @@ from jaxtyping import Float, Int, Key
 
 from pixelcnn.config import VARIANTS
 from pixelcnn.model import mixture
-from pixelcnn.model.activations import concat_elu, dropout, dropout_masks, gate
+from pixelcnn.model.activations import concat_elu, dropout, dropout_masks, elu, gate
 from pixelcnn.model.feed import ABOVE, LEFT, POINT, Feed, Window
 from pixelcnn.model.layers import INITIAL_STD, Context, Conv, Downsample, Upsample
 from pixelcnn.model.precision import Arithmetic, Policy
@@ -132,8 +132,9 @@ class Level(nn.Module):
         def detour(coarser: nn.Module, patches: Array, feed: Feed) -> tuple[Array, Guides]:
             return coarser(patches, guides and guides[1:], dataclasses.replace(context, feed=feed))
 
+        deeper: Guides = []
         if coarsest:
-            x, deeper = skips.pop(), []
+            x = skips.pop()
         else:
             coarser = Level(spec, self.window, self.depth + 1, name=RESOLUTIONS[self.depth + 1])
             x, deeper = context.feed.descend(coarser, skips[-1], self.window, detour)
@@ -164,7 +165,7 @@ class Head(nn.Module):
         spec = self.spec
         scale = 1.0 if spec.variant == "paper" else 0.1
         layer = Conv(width, POINT, spec.policy.arithmetic("head"), spec.variant, scale, name="dense")
-        return layer(nn.elu(x), context)
+        return layer(elu(x), context)
 
 
 class PixelCNN(nn.Module):

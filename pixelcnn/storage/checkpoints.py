@@ -62,7 +62,7 @@ def read_newest(
     directory: epath.Path, items: Iterable[str] = ITEMS
 ) -> tuple[int | None, dict[str, Flat], dict[int, Damaged]]:
     """The newest whole checkpoint's step and content, and what is wrong with each newer one."""
-    damage = {}
+    damage: dict[int, Damaged] = {}
     for step in steps(directory):
         try:
             return step, read(directory, step, items), damage

@@ -9,6 +9,7 @@ import numpy as np
 from pixelcnn.config import Settings
 from pixelcnn.model import PixelCNN
 from pixelcnn.model.precision import Policy
+from pixelcnn.storage import trees
 from pixelcnn.storage.trees import Flat
 
 
@@ -65,3 +66,8 @@ class SavedModel:
 
     def parameter_shapes(self) -> Any:
         return parameter_shapes(self.network(), self.image_shape[2])
+
+    def params(self, source: object) -> Any:
+        """The only set of weights, as the network's parameters. `source` is for error messages."""
+        [arrays] = self.weights.values()
+        return trees.fill(self.parameter_shapes(), arrays, source)

@@ -35,7 +35,7 @@ def first_fault(network: PixelCNN, params: Any, batch: Batch, seed: int, step: i
     def loss(zeros: dict[Path, Array], params: Any, micro: Batch) -> tuple[Array, dict[Path, Array]]:
         probe = _Probe(zeros)
         context = Context(probe, network.one_hot(micro.labels), dropout_keys(seed, step, micro.places))
-        outputs = network.apply({"params": params}, micro.images, context, method=PixelCNN.run)
+        outputs: Any = network.apply({"params": params}, micro.images, context, method=PixelCNN.run)
         order[:] = probe.finite
         return bits_per_dim(outputs, micro.images, network.variant).mean(), probe.finite
 

@@ -49,19 +49,30 @@ class Job:
 
     def first_params(self) -> Any:
         if self.parent:
-            return trees.fill(self.shapes, *self.parent.weights.values(), self.settings.init_from)
+            return self.parent.params(self.settings.init_from)
         seed, count = self.settings.seed, self.settings.init_batch_size
         return initialization.initial_params(self.network, self.shapes, self.data.train, seed, count)
 
+    @property
+    def parent_facts(self) -> dict[str, Any] | None:
+        if self.parent is None:
+            return None
+        return {"step": self.parent.step, "checksum": trees.checksum(*self.parent.weights.values())}
+
+    def what_hosts_share(self) -> dict[str, Any]:
+        """What each host finds for itself, and all must find alike."""
+        return {
+            "the data": self.data.facts["hash"],
+            "the weights of init_from": self.parent_facts,
+            "their number of devices": jax.local_device_count(),
+            "microbatch_size": self.layout.microbatch_size,
+        }
+
     def record(self) -> dict[str, Any]:
         """The content of `run.json`."""
-        parent = self.parent and {
-            "step": self.parent.step,
-            "checksum": trees.checksum(*self.parent.weights.values()),
-        }
         return provenance.environment(self.settings.precision) | {
             "data": self.data.facts,
-            "parent": parent,
+            "parent": self.parent_facts,
             "steps": self.total_steps,
             "parameters": count_parameters(self.shapes),
             "flops_per_image": self.flops_per_image,

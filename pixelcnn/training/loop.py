@@ -14,53 +14,48 @@ from pixelcnn.errors import Diverged, Stopped
 from pixelcnn.inference import devices
 from pixelcnn.storage.run_directory import RunDirectory
 from pixelcnn.training import divergence, hosts, optimizer, resume
-from pixelcnn.training import step as train_step
 from pixelcnn.training.evaluation import Evaluator, Interrupted
 from pixelcnn.training.job import Job
 from pixelcnn.training.recorder import Recorder
 from pixelcnn.training.signals import StopRequest
 from pixelcnn.training.state import TrainState
-from pixelcnn.training.step import Controls, Report
+from pixelcnn.training.step import Batch, Controls, Report, build
 from pixelcnn.training.timing import Profiler, Speedometer
 
 _PER_HOST = ("process_id", "coordinator", "workdir", "dataset", "data_dir", "init_from")
 
 
-def train(settings: Settings, stop: StopRequest | None = None) -> RunDirectory:
+def train(settings: Settings, stop: StopRequest) -> RunDirectory:
     """Starts the run that the settings describe, or resumes it, and takes it to its last step."""
-    stop = stop or StopRequest()
     runtime.devices(settings.platform)
     hosts.require_agreement({name: x for name, x in settings.to_dict().items() if name not in _PER_HOST})
     job = hosts.everywhere(lambda: Job.prepare(settings))
-    found = {"the data": job.data.facts["hash"], "the weights of init_from": job.record()["parent"]}
-    hosts.require_agreement(found | {"devices": jax.local_device_count(), "micro-batch": job.layout.microbatch_size})
+    hosts.require_agreement(job.what_hosts_share())
 
     run = RunDirectory(settings.workdir or settings.default_workdir())
     job.introduce(run)
     with contextlib.ExitStack() as stack:
         hosts.on_leader(lambda: stack.enter_context(run.locked()))
         hosts.require_shared_storage(run.path)
-        template = TrainState.template(settings, job.shapes)
-        step, state = hosts.on_leader(lambda: resume.starting_point(job, run, template)) or (0, None)
-        step, state = hosts.gather(step)[0], devices.replicate(hosts.broadcast(state, template))
+        step, state = _starting_point(job, run)
         if step > job.total_steps:
             console.say(f"That is past step {job.total_steps:,}, so there is nothing to do.")
             return run
         stop.at_once = False
-        recorder = stack.enter_context(Recorder(job, run, step))
-        _Loop(job, recorder, stop, state).run(step)
+        _Loop(job, stack.enter_context(Recorder(job, run, step)), stop, state).run(step)
     return run
+
+
+def _starting_point(job: Job, run: RunDirectory) -> tuple[int, TrainState]:
+    template = TrainState.template(job.settings, job.shapes)
+    step, state = hosts.on_leader(lambda: resume.starting_point(job, run, template)) or (0, None)
+    return hosts.gather(step)[0], devices.replicate(hosts.broadcast(state, template))
 
 
 class _Loop:
     def __init__(self, job: Job, recorder: Recorder, stop: StopRequest, state: TrainState) -> None:
-        self.job, self.settings, self.recorder, self.stop, self.state = (
-            job,
-            job.settings,
-            recorder,
-            stop,
-            state,
-        )
+        self.job, self.settings, self.recorder, self.stop, self.state = job, job.settings, recorder, stop, state
+        self.train_step = build(job.network, job.settings)
         self.evaluator = Evaluator(job, stop)
         self.speed = Speedometer(job.settings.batch_size)
 
@@ -68,16 +63,12 @@ class _Loop:
         if start:
             self.pause(start, stopping=False, save=False)  # a signal may have cut that step's evaluation short
         running: collections.deque[tuple[int, Report]] = collections.deque()
-        if start == self.job.total_steps:
-            return
-        compiled = self.compile(start + 1)
         profiler = Profiler(self.settings.profile_range if hosts.is_leader() else range(0), self.recorder.run.path)
         with console.progress("training", self.job.total_steps, start) as advance, profiler:
             for step in range(start + 1, self.job.total_steps + 1):
                 with self.speed.excluding():
                     profiler.before(step)
-                self.state, report = compiled(*self.arguments(step))
-                running.append((step, report))
+                running.append((step, self.launch(step, first=step == start + 1)))
                 # The devices have this step before the host reads the last one's report, so they never wait.
                 stopping = save = False
                 wait = self.pauses_at(step) or self.prefers_to_wait()
@@ -88,16 +79,15 @@ class _Loop:
                 if not running:
                     self.pause(step, stopping or self.lone_stop(), save)
 
-    def compile(self, step: int) -> Any:
-        """Ahead of time, so that a step that needed a second compile would fail, not stall."""
-        console.say("Compiling the training step...")
-        with self.speed.excluding():
-            return train_step.build(self.job.network, self.settings).lower(*self.arguments(step)).compile()
-
-    def arguments(self, step: int) -> tuple[TrainState, train_step.Batch, Controls]:
-        votes = self.stop.requested, self.recorder.overdue()
+    def launch(self, step: int, first: bool) -> Report:
+        """Hands a step to the devices, and does not wait for it."""
+        batch, votes = self.batch(step), (self.stop.requested, self.recorder.overdue())
         controls = Controls.at(self.settings, step, self.job.total_steps, self.due(step, "log"), votes)
-        return self.state, self.batch(step), controls.for_devices(jax.local_device_count())
+        if first:
+            console.say("Compiling the training step...")
+        with self.speed.excluding() if first else contextlib.nullcontext():
+            self.state, report = self.train_step(self.state, batch, controls.for_devices(jax.local_device_count()))
+        return report
 
     def read(self, step: int, report: Report) -> np.ndarray:
         """Waits for a step's report and logs it. Gives the hosts' votes."""
@@ -118,16 +108,16 @@ class _Loop:
         with self.speed.excluding():
             try:
                 if not stopping and self.due(step, "eval") and not self.recorder.has_evaluation(step):
-                    save |= self.recorder.evaluation(self.evaluator.line(step, devices.to_host(self.state.ema)))
+                    save |= self.recorder.evaluation(self.evaluator.line(step, self.ema()))
                 if not (stopping or self.lone_stop()) and self.due(step, "sample"):
-                    self.recorder.samples(step, lambda: self.evaluator.samples(devices.to_host(self.state.ema)))
+                    self.recorder.samples(step, lambda: self.evaluator.samples(self.ema()))
             except Interrupted:
                 stopping = True
             stopping = stopping or self.lone_stop()
             if save or stopping or self.due(step, "checkpoint") or self.due(step, "keep"):
                 self.recorder.save(step, self.state)
         if stopping:
-            raise Stopped(f"stopped and saved at step {step:,}; the same command resumes")
+            raise Stopped(f"Stopped and saved at step {step:,}. The same command resumes.")
 
     def give_up(self, step: int) -> None:
         console.say("Compiling a search for the first layer that went wrong...")
@@ -137,11 +127,14 @@ class _Loop:
         self.recorder.divergence(step, where)
         raise Diverged(
             f"diverged at step {step:,} after {self.settings.max_skipped_steps} non-finite steps in a row, "
-            f"first in {where}; try a lower learning_rate or clip_norm in a new run"
+            f"first in {where}; try a new run with a lower learning_rate, or with clip_norm"
         )
 
-    def batch(self, step: int) -> train_step.Batch:
+    def batch(self, step: int) -> Batch:
         return self.job.layout.batch(self.settings, self.job.data.train, step, jax.process_index(), jax.process_count())
+
+    def ema(self) -> Any:
+        return devices.to_host(self.state.ema)
 
     def due(self, step: int, what: str) -> bool:
         every = getattr(self.settings, f"{what}_every_steps")

@@ -1,6 +1,7 @@
 """The optimiser, and the numbers that change with the step."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -25,7 +26,18 @@ def build(settings: Settings) -> optax.GradientTransformation:
         core = optax.partition({True: _muon(settings.beta1), False: adam}, _block_kernels)
     else:
         core = adam
-    return optax.chain(optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity(), core)
+    clip = optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity()
+    return optax.GradientTransformation(*map(_in_float32, optax.chain(clip, core)))
+
+
+def _in_float32(function: Callable[..., Any]) -> Any:
+    """Left alone, optax's scalars follow JAX_ENABLE_X64, and Muon's products the device's default precision."""
+
+    def wrapped(*arguments: Any) -> Any:
+        with jax.enable_x64(False), jax.default_matmul_precision("highest"), jax.named_scope("optimizer"):
+            return function(*arguments)
+
+    return wrapped
 
 
 def _muon(momentum: float) -> optax.GradientTransformation:

@@ -45,7 +45,7 @@ class Recorder(contextlib.ExitStack):
         return hosts.gather(hosts.is_leader() and self._logbook.best_step() == line["step"])[0]
 
     def samples(self, step: int, draw: Callable[[], np.ndarray]) -> None:
-        hosts.on_leader(lambda: self.run.sample_file(step).exists() or self._logbook.samples(step, draw()))
+        hosts.on_leader(lambda: None if self.run.sample_file(step).exists() else self._logbook.samples(step, draw()))
 
     def divergence(self, step: int, where: str) -> None:
         hosts.on_leader(lambda: self._logbook.metrics.append({"step": step, "diverged": True, "first_fault": where}))

@@ -83,7 +83,7 @@ def loss_and_gradient(
 
     def loss(kernels: Any, micro: Batch) -> Array:
         keys = dropout_keys(seed, step, micro.places)
-        outputs = network.apply({"params": kernels}, micro.images, micro.labels, train=True, dropout_keys=keys)
+        outputs: Any = network.apply({"params": kernels}, micro.images, micro.labels, train=True, dropout_keys=keys)
         return bits_per_dim(outputs, micro.images, network.variant).sum() / batch.places.size
 
     def add(total: Any, micro: Batch) -> tuple[Any, None]:
@@ -106,8 +106,7 @@ def build(network: PixelCNN, settings: Settings, devices: Sequence[Any] | None =
         loss, gradient = lax.pmean(local, AXIS)
         norm = optax.tree.norm(gradient)
 
-        with jax.default_matmul_precision("highest"), jax.named_scope("optimizer"):  # Muon multiplies matrices
-            direction, moments = transform.update(gradient, state.optimizer, state.params)
+        direction, moments = transform.update(gradient, state.optimizer, state.params)
         params = optax.tree.add_scale(state.params, controls.learning_rate, direction)
         # optax.incremental_update would scale the average by a rounded decay, which biases it.
         ema = optax.tree.add_scale(state.ema, controls.ema_rate, optax.tree.sub(params, state.ema))

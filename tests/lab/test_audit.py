@@ -89,7 +89,7 @@ def test_a_step_that_does_not_repeat_is_found(subject, monkeypatch):
 
 
 def test_a_score_that_depends_on_the_batch_is_found(subject, plant):
-    plant(network.nn, "elu", lambda x: jax.nn.elu(x - 0.1 * x.mean(axis=0)))
+    plant(network, "elu", lambda x: jax.nn.elu(x - 0.1 * x.mean(axis=0)))
     assert not behaviour.batch_independence(subject).passed
 
 

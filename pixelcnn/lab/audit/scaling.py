@@ -1,6 +1,5 @@
 """One device against several."""
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,22 +36,21 @@ def check(settings: Settings, several: Sequence[Any]) -> Check:
     whole = step.Batch(images, None, np.arange(_MOST, dtype=np.int32))
     compiles: list[float] = []
 
-    def listen(event: str, seconds: float, **about: Any) -> None:
-        if event.endswith("backend_compile_duration") and "train_step" in about.get("fun_name", ""):
-            compiles.append(seconds)
+    def listen(event: str, duration_secs: float, **about: Any) -> None:
+        if event.endswith("backend_compile_duration"):
+            compiles.append(duration_secs)
 
     def measure(chosen: Sequence[Any]) -> tuple[Any, int, int, float]:
         train_step, state = step.build(network, settings, chosen), devices.replicate(start, chosen)
         batch = jax.tree.map(lambda x: x.reshape(len(chosen), 1, -1, *x.shape[1:]), whole)
         controls, gradients = step.Controls.at(settings, 1, 1).for_devices(len(chosen)), []
         compiles.clear()
-        began = time.perf_counter()
         for _ in range(3):
             state, _ = train_step(state, batch, controls)
             # After one step, Adam's first moment is the gradient, scaled.
             gradients.append(optax.tree.get(devices.to_host(state.optimizer), "mu"))
-        seconds = time.perf_counter() - began
-        return gradients[0], len(compiles), train_step.lower(state, batch, controls).as_text().count("\n"), seconds
+        size = train_step.lower(state, batch, controls).as_text().count("\n")
+        return gradients[0], len(compiles), size, sum(compiles)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     gradients, counts, sizes, seconds = zip(measure(several[:1]), measure(several), strict=True)

@@ -13,7 +13,6 @@ from pixelcnn.data.dataset import Dataset
 from pixelcnn.data.split import Split
 from pixelcnn.inference import selection
 from pixelcnn.model import PixelCNN, precision
-from pixelcnn.storage import trees
 from pixelcnn.storage.models import open_model
 from pixelcnn.storage.saved_model import build_network, parameter_shapes
 from pixelcnn.training import initialization
@@ -85,7 +84,7 @@ class Subject:
             else:
                 images = selection.own_images(saved, "test", settings.data_dir)
             selection.require_labels(saved, images)
-            params = trees.fill(saved.parameter_shapes(), *saved.weights.values(), request.model)
+            params = saved.params(request.model)
             return cls(settings, saved.network(settings.precision), params, images, device)
         data = Dataset.open(settings)
         network = build_network(settings, len(data.classes))

@@ -54,9 +54,11 @@ def _curves(report: Report, metric: str, colours: dict[str, str], zoom: bool) ->
         colour = colours[group.label]
         for run in group.runs:
             points = {step: x for step, x in run.scores(metric).items() if step >= start}
-            style = {"marker": "x" if run.status == "diverged" else "o", "markersize": 4, "markevery": [-1]}
+            end = "x" if run.status == "diverged" else "o"
             if points:
-                axes.plot([*points], [*points.values()], color=colour, linewidth=0.8, alpha=0.55, **style)
+                axes.plot(
+                    [*points], [*points.values()], f"-{end}", color=colour, lw=0.8, alpha=0.55, ms=4, markevery=[-1]
+                )
         means = group.mean_curve(metric)
         means = {step: x for step, x in means.items() if step >= start}
         axes.plot(
