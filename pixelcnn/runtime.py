@@ -26,8 +26,9 @@ def configure(wanted_platform: str | None = None, deterministic: bool = False) -
     import jax
 
     # Orbax logs each failure at length before raising it, and we report what it raises.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
-    sys.excepthook = _unless_orphaned
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    sys.unraisablehook = _unless_orphaned
     if wanted_platform == "cpu":
         jax.config.update("jax_platforms", "cpu")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
@@ -54,10 +55,10 @@ def devices(wanted_platform: str | None = None) -> list[Any]:
     return found
 
 
-def _unless_orphaned(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+def _unless_orphaned(failure: Any) -> None:
     """After one write of a checkpoint fails, TensorStore prints this for each of the hundreds still pending."""
-    if not (kind is RuntimeError and str(error) == "Event loop is closed"):
-        sys.__excepthook__(kind, error, trace)
+    if str(failure.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(failure)
 
 
 def _reuse_freed_memory() -> None:

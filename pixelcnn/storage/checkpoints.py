@@ -75,7 +75,7 @@ def set_aside(directory: epath.Path, step: int, why: Damaged) -> epath.Path:
     """Moves a damaged checkpoint out of the way, so that its step can be saved again."""
     names = (directory.parent / "damaged" / f"{step}-{attempt}" for attempt in itertools.count(1))
     target = next(name for name in names if not name.exists())
-    target.parent.mkdir(exist_ok=True)
+    files.write(target.parent / "README", "Checkpoints that could not be read. Nothing here is used or deleted.\n")
     (directory / str(step)).rename(target)
     console.warn(f"{why}; moved it to {target}")
     return target
