@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +12,14 @@ import rich.progress
 
 _PLAIN_INTERVAL = 30  # seconds between progress lines in a log
 
-_console = rich.console.Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class _Console(rich.console.Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C ends the `tee` that we write to as well. By default rich would exit, before the run has saved."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
+_console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def say(message: str) -> None:

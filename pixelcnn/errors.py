@@ -33,3 +33,8 @@ def require_format(found: object, newest: int, source: object) -> None:
         raise UserError(f"{source} has no valid format version")
     if found > newest:
         raise UserError(f"{source} has format version {found}, and this release reads up to {newest}: upgrade pixelcnn")
+
+
+def is_storage_fault(error: BaseException) -> bool:
+    """A disk's error, or a bucket's, whose clients are too slow to import for the sake of their classes."""
+    return isinstance(error, OSError) or type(error).__module__.startswith(("gcsfs.", "google.auth", "aiohttp."))

@@ -5,6 +5,7 @@ import json
 import os
 import pathlib
 import re
+import uuid
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -38,7 +39,7 @@ def replacing(path: PathLike) -> Iterator[IO[bytes]]:
         with target.open("wb") as file:  # a bucket's objects appear whole
             yield file
         return
-    partial = pathlib.Path(target.parent, f".{target.name[:100]}.{os.getpid()}.partial")
+    partial = pathlib.Path(target.parent, f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:

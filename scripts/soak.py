@@ -67,7 +67,7 @@ def kill_once(command: list[str], folder: Path, phase: str, chance: random.Rando
 
 def ending(folder: Path) -> tuple[list[metrics.Line], list[str]]:
     run = RunDirectory(folder)
-    _, items, _ = checkpoints.read_newest(run.checkpoints)
+    _, items, _ = checkpoints.read_newest(run)
     lines = [line | {"images_per_second": None} for line in metrics.read(run.metrics_file)]
     return lines, [trees.checksum(arrays) for arrays in items.values()]
 

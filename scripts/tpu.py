@@ -6,8 +6,11 @@
 """
 
 import argparse
+import functools
+import io
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -23,13 +26,15 @@ RUNTIMES = {
     "v5p": "v2-alpha-tpuv5",
     "v6e": "v2-alpha-tpuv6e",
 }
-GONE = ("ABSENT", "PREEMPTED", "TERMINATED")
+TAKEN = ("PREEMPTED", "TERMINATED")
+CAPACITY_TRIES = 240
 STOPPED = "75"  # the trainer's status after a signal
 
 # What the workers run. None of it depends on how they were made. The job holds `lock` while it lives.
 INSTALL = (
-    "mkdir -p pixelcnn && cd pixelcnn && tar xzf ../pixelcnn.tar.gz && python3 -m pip install --quiet --user uv && "
-    "python3 -m uv sync --quiet --frozen --no-dev --extra tpu --python 3.12"  # the image's Python is too old
+    "mkdir -p pixelcnn && cd pixelcnn && if flock -n lock true; then "
+    "tar xzf ../pixelcnn.tar.gz && python3 -m pip install --quiet --user uv && "
+    "python3 -m uv sync --quiet --frozen --no-dev --extra tpu --python 3.12; fi"  # the image's Python is too old
 )
 START = (
     "cd pixelcnn && exec 9>lock && if flock -n 9; then rm -f status halted; "
@@ -74,9 +79,7 @@ class Pod:
         try:
             return self.gcloud("describe", self.options.name, "--format=value(state)", capture=True).strip() or "ABSENT"
         except Failure as error:
-            if "NOT_FOUND" in str(error):
-                return "ABSENT"
-            raise
+            return "ABSENT" if "NOT_FOUND" in str(error) else f"unknown ({error})"
 
     def create(self) -> None:
         kind = self.options.type
@@ -86,12 +89,23 @@ class Pod:
         spot = ["--spot"] if self.options.spot else []
         self.gcloud("create", self.options.name, f"--accelerator-type={kind}", f"--version={runtime}", *spot)
 
+    @functools.cached_property
+    def archive(self) -> bytes:
+        """Made once, so that a restart gets the same code whatever has been edited since."""
+        describe = ["git", "-C", ROOT, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        commit = subprocess.run(describe, capture_output=True, check=False).stdout if shutil.which("git") else b""
+        content, note = io.BytesIO(), tarfile.TarInfo("COMMIT")
+        note.size = len(commit)
+        with tarfile.open(fileobj=content, mode="w:gz") as tar:
+            tar.addfile(note, io.BytesIO(commit))
+            for name in SOURCES:
+                tar.add(ROOT / name, name, filter=lambda item: None if "__pycache__" in item.name else item)
+        return content.getvalue()
+
     def install(self) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            with tarfile.open(archive := f"{scratch}/pixelcnn.tar.gz", "w:gz") as tar:
-                for name in SOURCES:
-                    tar.add(ROOT / name, name, filter=lambda item: None if "__pycache__" in item.name else item)
-            self.gcloud("scp", archive, f"{self.options.name}:pixelcnn.tar.gz", "--worker=all")
+        with tempfile.NamedTemporaryFile(suffix=".tar.gz") as file:
+            Path(file.name).write_bytes(self.archive)
+            self.gcloud("scp", file.name, f"{self.options.name}:pixelcnn.tar.gz", "--worker=all")
         self.on_workers(INSTALL)
 
     def start(self) -> None:
@@ -106,8 +120,10 @@ class Pod:
                 news, failures = self.on_workers(NEWS, capture=True), 0
             except Failure:
                 failures += 1
-                if self.state() in GONE:
+                if (state := self.state()) in TAKEN:
                     return {"lost"}
+                if state in ("ABSENT", "DELETING"):
+                    return {"halted"}  # someone deleted it, and would not want to pay for another
                 if failures >= 60:
                     raise
                 news = "@@running\n"
@@ -123,23 +139,36 @@ class Pod:
     def delete(self) -> None:
         self.gcloud("delete", self.options.name, "--quiet")
 
-    def run(self) -> None:
-        for attempt in range(1 + self.options.max_restarts):
+    def provide(self) -> None:
+        """Makes sure of a pod. After a preemption, waits a while for capacity to come back."""
+        state = self.state()
+        if state.startswith("unknown"):
+            raise Failure(f"the pod's state is {state}")
+        if state in TAKEN:
+            self.delete()
+        elif state != "ABSENT":
+            return
+        for tries_left in reversed(range(CAPACITY_TRIES if state in TAKEN else 1)):
             try:
-                if (state := self.state()) in GONE:
-                    if state != "ABSENT":
-                        self.delete()
-                    self.create()
+                return self.create()
+            except Failure:
+                if not tries_left:
+                    raise
+                time.sleep(self.options.poll_seconds)
+
+    def run(self) -> None:
+        for _ in range(1 + self.options.max_restarts):
+            self.provide()
+            try:
                 self.install()
                 self.start()
                 endings = self.log()
-            except Failure as error:
-                if not attempt and self.state() not in GONE:
+            except Failure:
+                if self.state() not in TAKEN:
                     raise
-                print(error, file=sys.stderr)  # no spot capacity just now, or taken away during set-up
                 endings = {"lost"}
             if endings == {"0"} or "halted" in endings:
-                print(f"Training has ended. {self.options.name} costs money until you delete it.", file=sys.stderr)
+                print(f"Training has ended. {self.options.name} costs money until it is deleted.", file=sys.stderr)
                 return
             time.sleep(self.options.poll_seconds)  # a preempted pod's state changes after its jobs die
             if not endings & {"lost", STOPPED} and self.state() == "READY":

@@ -85,7 +85,9 @@ def compile_step(settings: Settings, count: int) -> Work:
 def overhead(settings: Settings, folder: Path) -> dict[str, float]:
     """Times the loop's own calls, as if none of them overlapped a step. A save is timed to its end."""
     settings = settings.replace(dataset="photos")
-    job, run = Job.prepare(settings), RunDirectory(folder)
+    run = RunDirectory(folder)
+    job = Job.prepare(settings, run)
+    run.describe(settings, job.record())
     work = train_step(settings)
     state = devices.replicate(TrainState.initial(settings, initialization.draw(job.shapes, settings.variant, 0)))
     report = work()

@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from etils import epath
 
 from pixelcnn.storage import checkpoints
+from pixelcnn.storage.run_directory import RunDirectory
 from pixelcnn.storage.saved_model import parameter_shapes
 
 ROOT = Path(__file__).parent.parent
@@ -115,11 +115,11 @@ def log_of(run, timings=False):
 
 
 def saved_steps(run):
-    return sorted(checkpoints.steps(epath.Path(run / "checkpoints")))
+    return sorted(RunDirectory(run).saved_steps())
 
 
 def state_of(run, step=None):
-    items = checkpoints.read(epath.Path(run / "checkpoints"), step or saved_steps(run)[-1])
+    items = checkpoints.read(RunDirectory(run), step or saved_steps(run)[-1])
     return {f"{item}/{name}": array for item, arrays in items.items() for name, array in arrays.items()}
 
 

@@ -1,6 +1,8 @@
 """The commands. Each has a file with `add_arguments` and `run`, and imports jax only inside `run`."""
 
+import contextlib
 import importlib
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -8,7 +10,7 @@ from collections.abc import Sequence
 import pixelcnn
 from pixelcnn.cli.flags import Parser
 from pixelcnn.config import suggest
-from pixelcnn.errors import Stopped, UserError, brief
+from pixelcnn.errors import Stopped, UserError, brief, is_storage_fault
 
 COMMANDS = {
     "train": "train a model, or resume its run",
@@ -33,15 +35,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         _leave(str(stop), stop.exit_status)
     except UserError as error:
         _leave(f"error: {error}", error.exit_status)
-    except OSError as error:
-        _leave(f"error: {brief(error)}", 1)
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        _leave(
-            f"error: out of memory ({brief(error)}); lower --microbatch_size, or --batch_size outside training",
-            1,
-        )
+    except Exception as error:
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            _leave(f"error: out of memory ({brief(error)}); lower --microbatch_size, or --batch_size to score", 1)
+        if is_storage_fault(error):
+            _leave(f"error: {brief(error)}", 1)
+        raise
 
 
 def _dispatch(name: str = "--help", *argv: str) -> None:
@@ -63,5 +62,6 @@ def _dispatch(name: str = "--help", *argv: str) -> None:
 
 
 def _leave(message: str, status: int) -> None:
-    print(message, file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # Ctrl-C may have closed the pipe
+        os.write(2, f"{message}\n".encode(errors="backslashreplace"))
     sys.exit(status)

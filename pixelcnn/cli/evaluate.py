@@ -39,9 +39,9 @@ def run(arguments: argparse.Namespace) -> None:
         files.require_writable(path)
     saved = open_model(arguments.model, arguments.weights, arguments.step)
     if arguments.dataset:
-        size = getattr(arguments, "image_size", saved.settings.image_size)
-        images = selection.other_images(saved, arguments.dataset, arguments.split, arguments.data_dir, size)
-    elif "image_size" in arguments:
+        how = arguments.split, arguments.data_dir, arguments.image_size
+        images = selection.other_images(saved, arguments.dataset, *how)
+    elif arguments.image_size not in (flags.AS_TRAINED, saved.settings.image_size):
         raise UserError("--image_size goes with --dataset")
     else:
         images = selection.own_images(saved, arguments.split, arguments.data_dir)

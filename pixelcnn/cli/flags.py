@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 from pixelcnn import config
 from pixelcnn.errors import UserError
 
+AS_TRAINED = "as trained"
+
 
 class Parser(argparse.ArgumentParser):
     """Complains in one line, and suggests the flag that was probably meant."""
@@ -57,8 +59,8 @@ def add_data(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data_dir", metavar="DIR", help="where tfds keeps its data")
     parser.add_argument(
         "--image_size",
-        type=like("image_size"),
-        default=argparse.SUPPRESS,
+        type=lambda text: text if text == AS_TRAINED else like("image_size")(text),
+        default=AS_TRAINED,
         metavar="N",
         help="resize and centre-crop image files (default: as trained; none: do not)",
     )

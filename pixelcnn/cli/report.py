@@ -21,7 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
     from pixelcnn.lab.report import analysis, text
 
     baseline = dict(map(runs.parse_choice, arguments.baseline))
-    report = analysis.analyse(runs.find(arguments.directories), arguments.metric, baseline)
+    report = analysis.analyse(*runs.find(arguments.directories), arguments.metric, baseline)
     if arguments.output:
         from pixelcnn.lab.report import page
 

@@ -26,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if (arguments.complete is None) != (arguments.keep_rows is None):
         raise UserError("--complete and --keep_rows go together")
+    if arguments.complete is None and arguments.image_size != flags.AS_TRAINED:
+        raise UserError("--image_size goes with --complete: new images have the size that the model was trained on")
     runtime.configure()
 
     from pixelcnn.inference import selection
@@ -40,8 +42,8 @@ def run(arguments: argparse.Namespace) -> None:
     count = arguments.count or _DEFAULT_COUNT
     options = {"seed": arguments.seed, "temperature": arguments.temperature, "batch_size": arguments.batch_size}
     if arguments.complete:
-        size = getattr(arguments, "image_size", saved.settings.image_size)
-        given = selection.other_images(saved, arguments.complete, "test", arguments.data_dir, size)[:count]
+        given = selection.other_images(saved, arguments.complete, "test", arguments.data_dir, arguments.image_size)
+        given = given[:count]
         if len(given) < (arguments.count or 0):  # several endings for each image
             given = given[[i % len(given) for i in range(count)]]
         labels = given.labels if label is None else label
@@ -57,8 +59,8 @@ def _label(text: str | None, classes: tuple[str, ...]) -> int | None:
         return None
     if not classes:
         raise UserError("this model is not class-conditional, so it takes no --label")
-    if text.isdecimal() and int(text) < len(classes):
-        return int(text)
-    if text not in classes:
+    if text in classes:  # first, since folders may be named 1 to 5
+        return classes.index(text)
+    if not text.isdecimal() or int(text) >= len(classes):
         raise UserError(f"--label must be a class's name or a number from 0 to {len(classes) - 1}, not {text}")
-    return classes.index(text)
+    return int(text)

@@ -78,8 +78,10 @@ def resolve(arguments: argparse.Namespace, more: Mapping[str, Any] | None = None
         values["num_steps"] = None  # a preset's length in steps would silently win over the flag
     if parent := (values | given).get("init_from"):
         from pixelcnn.storage.models import model_settings
+        from pixelcnn.storage.run_directory import RunDirectory
 
-        inherited = model_settings(parent)
+        workdir = (values | given).get("workdir")
+        inherited = model_settings(workdir if workdir and RunDirectory(workdir).continues_from(parent) else parent)
         values |= {name: getattr(inherited, name) for name in config.ARCHITECTURE}
     settings = Settings.of(values | given)
     # So that the run can be evaluated and resumed from any folder.

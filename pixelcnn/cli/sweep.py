@@ -32,6 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
     first = settings_flags.resolve(arguments, {name: values[0] for name, values in varied.items()}).seed
     choices = sweep.combinations(varied, range(first, first + arguments.seeds), root)
     runs = [settings_flags.resolve(arguments, choice) for choice in choices]
+    if same := [name for name in varied if name in ("num_steps", "num_epochs") and name not in runs[0].defining()]:
+        console.warn(f"with this schedule, runs that differ in {same[0]} are one run, and the report treats them so")
     missing = [settings for settings in runs if not sweep.outcome(settings)]
     console.say(f"{len(runs)} runs: {len(runs) - len(missing)} done, {len(missing)} to do.")
 

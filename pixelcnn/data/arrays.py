@@ -1,12 +1,14 @@
 """NumPy files."""
 
+import dataclasses
 import zipfile
 import zlib
 from pathlib import Path
 
 import numpy as np
 
-from pixelcnn.data.split import Images, Source, Split, as_pixels, image_shape
+from pixelcnn import console
+from pixelcnn.data.split import Images, Source, Split, as_labels, as_pixels, image_shape
 from pixelcnn.errors import UserError, brief
 
 _UNREADABLE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
@@ -34,7 +36,18 @@ def read_npz(path: Path) -> Source:
     except _UNREADABLE as error:
         raise UserError(f"{path} is not a whole .npz file of numbers: {brief(error)}") from error
     pairs = [("image", "label")] if "image" in arrays else [("x_train", "y_train"), ("x_test", "y_test")]
-    splits = [Split.of(arrays[x], arrays.get(y), f"{x} in {path}") for x, y in pairs if x in arrays]
+    splits = [_split(arrays, x, y, path) for x, y in pairs if x in arrays]
     if not splits:
         raise UserError(f"{path} needs an array named image or x_train; it has {', '.join(found) or 'none'}")
     return Source.numbered(*splits)
+
+
+def _split(arrays: dict[str, np.ndarray], images: str, labels: str, path: Path) -> Split:
+    split = Split.of(arrays[images], source=f"{images} in {path}")
+    if labels not in arrays:
+        return split
+    try:
+        return dataclasses.replace(split, labels=as_labels(arrays[labels], len(split), f"{labels} in {path}"))
+    except UserError as error:  # only a class-conditional model needs them, and it will say so
+        console.warn(f"{error}; going on without labels")
+        return split

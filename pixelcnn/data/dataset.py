@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pixelcnn import files
+from pixelcnn import console, files
 from pixelcnn.config import Settings
 from pixelcnn.data import arrays, cifar, folders, photos, tfds
 from pixelcnn.data.split import Source, Split
@@ -29,6 +29,8 @@ def is_path(dataset: str) -> bool:
 def open_source(dataset: str, data_dir: str | None = None, image_size: int | None = None) -> Source:
     """`image_size` applies to image files alone."""
     if not is_path(dataset):
+        if os.path.exists(dataset):
+            console.warn(f"{dataset} is the built-in data set; for your folder of that name, write ./{dataset}")
         return photos.read() if dataset == "photos" else tfds.read(dataset, data_dir)
     if files.is_remote(dataset):
         raise UserError(f"dataset {dataset} must be a local path; for tfds data in a bucket, use --data_dir")
@@ -49,6 +51,11 @@ def open_source(dataset: str, data_dir: str | None = None, image_size: int | Non
     raise UserError(f"dataset {dataset} is not a folder, an image, a .npy, a .npz or CIFAR-10's .tar.gz")
 
 
+def require_size(images: Split, image_size: int | None, dataset: str) -> None:
+    if image_size and images.shape[:2] != (image_size, image_size):
+        raise UserError(f"image_size resizes image files only, and {dataset} holds arrays")
+
+
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     """The splits of a run."""
@@ -63,8 +70,7 @@ class Dataset:
         """The splits depend on neither the seed nor the machine. `channels` is a given model's."""
         source = open_source(settings.dataset, settings.data_dir, settings.image_size)
         train, test, validation = source.train, source.test, None
-        if settings.image_size and train.shape[:2] != (settings.image_size,) * 2:
-            raise UserError(f"image_size resizes image files only, and {settings.dataset} holds arrays")
+        require_size(train, settings.image_size, settings.dataset)
         if test is None:
             if len(train) < 2:
                 raise UserError(f"{settings.dataset} has one image: training needs another to test on")

@@ -18,6 +18,12 @@ from pixelcnn.errors import UserError, brief
 # Pillow knows more, but some of them (EPS) are programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in _FORMATS}
+_TRAIN, _TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
+
+# What sets an image upright, by its EXIF orientation. `ImageOps.exif_transpose` fails on a slip in any other tag.
+_TURN = Image.Transpose
+_UPRIGHT = {2: _TURN.FLIP_LEFT_RIGHT, 3: _TURN.ROTATE_180, 4: _TURN.FLIP_TOP_BOTTOM}
+_SIDEWAYS = {5: _TURN.TRANSPOSE, 6: _TURN.ROTATE_270, 7: _TURN.TRANSVERSE, 8: _TURN.ROTATE_90}
 
 
 def read(path: Path, image_size: int | None) -> Source:
@@ -29,21 +35,29 @@ def read(path: Path, image_size: int | None) -> Source:
         return np.stack([_decode(root / names[index], shape, image_size) for index in indices])
 
     parts = [name.split("/") for name in names]
-    tops = {part[0] for part in parts if len(part) > 1}
-    sections = ["train", "test"] if "train" in tops else []
-    inside = [i for i, part in enumerate(parts) if not sections or (len(part) > 1 and part[0] in sections)]
-    if len(inside) < len(names):
-        console.say(f"Left out {len(names) - len(inside)} images that are in neither train/ nor test/.")
-    folders = {i: parts[i][1 if sections else 0 : -1] for i in inside}
+    train_top, test_top = _sections({part[0] for part in parts if len(part) > 1})
+    train, test = ([i for i, part in enumerate(parts) if part[0] == top] for top in (train_top, test_top))
+    train = train or list(range(len(names)))
+    if left_out := len(names) - len(train) - len(test):
+        console.say(f"Left out {left_out} images that are not in {' or '.join(filter(None, (train_top, test_top)))}.")
+    folders = {i: parts[i][1 if train_top else 0 : -1] for i in train + test}
     classes = sorted({folder[0] for folder in folders.values()}) if all(folders.values()) else []
+    if all(map(str.isdecimal, classes)):
+        classes.sort(key=int)
     number = {name: label for label, name in enumerate(classes)}
 
     def split(indices: list[int]) -> Split:
         labels = np.array([number[folders[i][0]] for i in indices], np.int32) if classes else None
         return Split(decode, shape, np.array(indices), labels, names)
 
-    test = [i for i in inside if sections and parts[i][0] == "test"]
-    return Source(split(sorted(set(inside) - set(test))), split(test) if test else None, tuple(classes))
+    return Source(split(train), split(test) if test else None, tuple(classes))
+
+
+def _sections(folders: set[str]) -> tuple[str | None, str | None]:
+    """The folders of training and of test images. There is none of the second without the first."""
+    lower = {name.lower(): name for name in sorted(folders)}
+    train, test = (next((lower[name] for name in names if name in lower), None) for names in (_TRAIN, _TEST))
+    return train, train and test
 
 
 def _list(root: Path) -> list[str]:
@@ -71,7 +85,11 @@ def _raise(error: OSError) -> None:
 @contextlib.contextmanager
 def _open(path: Path) -> Iterator[Image.Image]:
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            path.open("rb") as file,
+            Image.open(file, formats=_FORMATS) as image,
+        ):
             yield image
     except UserError:
         raise
@@ -81,12 +99,13 @@ def _open(path: Path) -> Iterator[Image.Image]:
 
 def _common_shape(root: Path, names: list[str], image_size: int | None) -> tuple[int, int, int]:
     sizes: dict[tuple[int, int], list[str]] = collections.defaultdict(list)
-    channels = 1
+    channels, films = 1, 0
     with console.progress("checking images", len(names)) as advance:
         for name in names:
             with _open(root / name) as image:
-                sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+                sideways = _orientation(image) in _SIDEWAYS
                 rows, columns = image.size if sideways else image.size[::-1]
+                films += image.format != "MPO" and getattr(image, "is_animated", False)
                 channels = max(channels, 1 if _is_grey(image) else 3)
             if not image_size and max(rows, columns) > MAX_IMAGE_SIDE:
                 raise UserError(
@@ -95,6 +114,8 @@ def _common_shape(root: Path, names: list[str], image_size: int | None) -> tuple
                 )
             sizes[rows, columns].append(name)
             advance(1)
+    if films:
+        console.say(f"Reading only the first frame of {films} files that have several.")
     if image_size:
         console.say(f"Resizing and centre-cropping to {image_size}x{image_size}.")
         return image_size, image_size, channels
@@ -107,6 +128,11 @@ def _common_shape(root: Path, names: list[str], image_size: int | None) -> tuple
     return *usual, channels
 
 
+def _orientation(image: Image.Image) -> int:
+    """Pillow sets a TIFF upright by itself."""
+    return 1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
 def _is_grey(image: Image.Image) -> bool:
     if image.mode == "P":  # how GIF stores grey
         palette = np.reshape(image.getpalette() or [], (-1, 3))
@@ -116,13 +142,14 @@ def _is_grey(image: Image.Image) -> bool:
 
 def _decode(path: Path, shape: tuple[int, int, int], image_size: int | None) -> np.ndarray:
     with _open(path) as file:
-        image = _eight_bits(ImageOps.exif_transpose(file), path)
+        turn = (_UPRIGHT | _SIDEWAYS).get(_orientation(file))
+        image = _eight_bits(file if turn is None else file.transpose(turn), path)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("L" if shape[2] == 1 else "RGB")
         if image_size:
             image = ImageOps.fit(image, (image_size, image_size), Image.Resampling.LANCZOS)
-        return np.asarray(image).reshape(shape)
+        return np.atleast_3d(image)
 
 
 def _eight_bits(image: Image.Image, path: Path) -> Image.Image:

@@ -1,5 +1,6 @@
 """Data sets from tensorflow-datasets, read without TensorFlow."""
 
+import contextlib
 import importlib.util
 import itertools
 import struct
@@ -7,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 from etils import epath
 from PIL import Image
@@ -31,7 +33,10 @@ def read(name: str, data_dir: str | None) -> Source:
     if not isinstance(features.get("image"), tfds.features.Image):
         raise UserError(f"the tfds data set {name} has no 'image' feature")
     if not builder.is_prepared():
-        _prepare(builder, tfds.download.DownloadConfig(try_download_gcs=False))
+        with _one_at_a_time(builder.data_dir):
+            builder = tfds.builder(name, data_dir=data_dir)
+            if not builder.is_prepared():
+                _prepare(builder, tfds.download.DownloadConfig(try_download_gcs=False))
 
     decoded = Path(builder.data_dir, "pixelcnn-v1.npz")
     if decoded.exists():
@@ -46,6 +51,14 @@ def read(name: str, data_dir: str | None) -> Source:
 
 
 _KEYS = {"train": ("x_train", "y_train"), "test": ("x_test", "y_test")}
+
+
+def _one_at_a_time(folder: str) -> Any:
+    """The tasks of a Slurm job start together, and share a disk."""
+    if files.is_remote(folder):
+        return contextlib.nullcontext()
+    Path(folder).parent.mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(Path(folder).parent / ".pixelcnn.lock")
 
 
 def _needs_tensorflow(name: str) -> UserError:
@@ -76,6 +89,7 @@ def _examples(name: str, split: Any) -> Iterator[tuple[int, dict[str, Any]]]:
 def _decode(builder: Any) -> dict[str, np.ndarray]:
     found = {}
     for name, (x, y) in _KEYS.items():
+        name = "validation" if name == "test" and "test" not in builder.info.splits else name
         if name not in builder.info.splits:
             continue
         expected = builder.info.splits[name].num_examples

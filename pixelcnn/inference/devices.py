@@ -46,7 +46,7 @@ def total_memory() -> int:
     device = jax.local_devices()[0]
     if device.platform == "cpu":
         return psutil.virtual_memory().total // jax.local_device_count()
-    return device.memory_stats()["bytes_limit"]
+    return (device.memory_stats() or {}).get("bytes_limit", 12 * 2**30)  # some allocators keep no figures
 
 
 def images_that_fit(bytes_each: int, fixed_bytes: int, memory: int, platform: str) -> int:

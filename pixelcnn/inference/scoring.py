@@ -59,10 +59,13 @@ class Scorer:
         only = f" ({policy.only} only)" if policy.only else ""
         self._pixel_bits = devices.local_pmap(pixel_bits, f"scoring in {policy.name}{only}")
 
+    def per_device(self, split: Split, batch_size: int | None = None) -> int:
+        return devices.per_device_batch(len(split), batch_size, cost.scoring_bytes(self._network, split.shape), 64)
+
     def batches(self, kernels: Any, split: Split, batch_size: int | None = None) -> Iterator[np.ndarray]:
         """Each pixel's bits/dim, (images, rows, columns), a batch at a time. `kernels` is from `prepare`."""
         count = jax.local_device_count()
-        each = devices.per_device_batch(len(split), batch_size, cost.scoring_bytes(self._network, split.shape), 64)
+        each = self.per_device(split, batch_size)
         size = batch_size or count * each
         running: collections.deque[tuple[jax.Array, int]] = collections.deque()
         with console.progress("scoring images", len(split)) as advance:

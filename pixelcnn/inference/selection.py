@@ -1,11 +1,12 @@
 """Which images a saved model is given: those of its own run, or the user's."""
 
 import dataclasses
+from typing import Literal
 
 import numpy as np
 
 from pixelcnn import console
-from pixelcnn.data.dataset import Dataset, open_source
+from pixelcnn.data.dataset import Dataset, open_source, require_size
 from pixelcnn.data.split import Split
 from pixelcnn.errors import UserError
 from pixelcnn.storage.saved_model import SavedModel
@@ -26,12 +27,17 @@ def own_images(model: SavedModel, split: str, data_dir: str | None = None) -> Sp
     return _labelled(model, images, data.classes)
 
 
-def other_images(model: SavedModel, dataset: str, split: str, data_dir: str | None, image_size: int | None) -> Split:
+def other_images(
+    model: SavedModel, dataset: str, split: str, data_dir: str | None, image_size: int | Literal["as trained"] | None
+) -> Split:
     """A split of any data set, or all of one that has no test split."""
     if split == "validation":
         raise UserError("only a model's own data has a validation split: leave out --dataset")
-    source = open_source(dataset, data_dir or model.settings.data_dir, image_size)
+    size = model.settings.image_size if image_size == "as trained" else image_size
+    source = open_source(dataset, data_dir or model.settings.data_dir, size)
     images = source.test if split == "test" and source.test else source.train
+    if image_size != "as trained":
+        require_size(images, size, dataset)
     return _labelled(model, images, source.classes).with_channels(model.image_shape[2])
 
 
@@ -40,11 +46,16 @@ def _labelled(model: SavedModel, images: Split, names: tuple[str, ...]) -> Split
     if not model.classes or images.labels is None:
         return dataclasses.replace(images, labels=None)
     if set(names) <= set(model.classes):  # a folder may hold only some of the classes
-        numbers = {name: label for label, name in enumerate(model.classes)}
-        return dataclasses.replace(images, labels=np.array([numbers[name] for name in names])[images.labels])
-    if not any(all(map(str.isdecimal, classes)) for classes in (names, model.classes)):
-        raise UserError(f"the model has no class {min(set(names) - set(model.classes))!r}")
-    return images  # one side has only numbers, so they are taken as they are
+        place = {name: label for label, name in enumerate(model.classes)}
+        numbers = [place[name] for name in names]
+    elif all(map(str.isdecimal, names)):
+        numbers = [int(name) for name in names]
+    elif all(map(str.isdecimal, model.classes)) and len(names) == len(model.classes):
+        numbers = list(range(len(names)))  # an imported model knows no names, so all must be there, in order
+    else:
+        unknown = min(set(names) - set(model.classes))
+        raise UserError(f"the model has no class {unknown!r}: name the folders as its classes, or by their numbers")
+    return dataclasses.replace(images, labels=np.array(numbers)[images.labels])
 
 
 def require_labels(model: SavedModel, images: Split) -> None:

@@ -93,25 +93,31 @@ class Run:
         return traits | {"devices": (", then ".join(hardware),) * 2}
 
 
-def find(paths: Iterable[str]) -> list[Run]:
-    """Every run in or below the paths, each once."""
+def find(paths: Iterable[str]) -> tuple[list[Run], list[str]]:
+    """Every run in or below the paths, each once; and the names of a sweep's runs that failed to start."""
     found: dict[str, RunDirectory] = {}
     for path in paths:
         root = files.absolute(path)
         if not root.is_dir():
             raise UserError(f"{path} is not a directory")
         below = list(_search(root, depth=4))
-        if not below:
+        if not any(map(_has_begun, below)):
             raise UserError(f"{path} holds no run: no folder in it has a config.json and a run.json")
         found |= {str(run) if files.is_remote(root) else os.path.realpath(str(run)): run for run in below}
-    names = [str(run).split("/") for run in found.values()]
-    shared = len(os.path.commonprefix([name[:-1] for name in names]))  # noqa: RUF071 (lists of parts)
-    return [Run.read(run, "/".join(name[shared:])) for run, name in zip(found.values(), names, strict=True)]
+    parts = [str(run).split("/") for run in found.values()]
+    shared = len(os.path.commonprefix([name[:-1] for name in parts]))  # noqa: RUF071 (lists of parts)
+    named = {"/".join(name[shared:]): run for run, name in zip(found.values(), parts, strict=True)}
+    runs = {name: Run.read(run, name) for name, run in named.items() if _has_begun(run)}
+    return list(runs.values()), [name for name in named if name not in runs]
+
+
+def _has_begun(run: RunDirectory) -> bool:
+    return run.record_file.exists() or run.metrics_file.exists()
 
 
 def _search(folder: epath.Path, depth: int) -> Iterator[RunDirectory]:
     run = RunDirectory(folder)
-    if run.record_file.exists() or run.metrics_file.exists():
+    if _has_begun(run) or ("seed=" in folder.name and run.log_file.exists()):
         yield run
     elif depth:
         for child in sorted(folder.iterdir()):

@@ -96,7 +96,7 @@ def _wait_until_free(directory: RunDirectory) -> None:
 
 def _train(settings: Settings, directory: RunDirectory, prefix: str) -> int:
     """Shows the run's output and keeps it. A signal is passed on, so that the run saves."""
-    log, signalled = directory.path / "train.log", []
+    log, signalled = directory.log_file, []
     lines = [log.read_text()] if log.exists() else []
     pipes: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "errors": "replace"}
     with subprocess.Popen(command(settings), **pipes) as child:

@@ -6,6 +6,7 @@ One host does all the reading and writing: every host holds the same state.
 import contextlib
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,8 +15,9 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from pixelcnn import console, files
-from pixelcnn.errors import UserError, brief
+from pixelcnn.errors import UserError, brief, is_storage_fault
 from pixelcnn.storage import trees
+from pixelcnn.storage.run_directory import RunDirectory
 from pixelcnn.storage.trees import Flat
 
 ITEMS = ("raw", "ema", "training")
@@ -28,18 +30,12 @@ class Damaged(UserError):
     """A checkpoint that cannot be read whole."""
 
 
-def steps(directory: epath.Path) -> list[int]:
-    """The steps that have a folder, whole or not, newest first."""
-    names = [path.name for path in directory.iterdir()] if directory.is_dir() else []
-    return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
-
-
 def _handler() -> Any:
     return ocp.PyTreeCheckpointHandler(multiprocessing_options=_THIS_HOST)
 
 
-def read(directory: epath.Path, step: int, items: Iterable[str] = ITEMS) -> dict[str, Flat]:
-    folder, found = directory / str(step), {}
+def read(run: RunDirectory, step: int, items: Iterable[str] = ITEMS) -> dict[str, Flat]:
+    folder, found = run.checkpoints / str(step), {}
     try:
         if not ocp.utils.is_checkpoint_finalized(folder):
             raise ValueError("it is unfinished")
@@ -51,32 +47,40 @@ def read(directory: epath.Path, step: int, items: Iterable[str] = ITEMS) -> dict
                 }
             if trees.checksum(found[item]) != checksums[item]:
                 raise ValueError(f"the checksum of '{item}' does not match")
-    except (PermissionError, MemoryError):
-        raise
     except Exception as error:  # Orbax and TensorStore raise whatever their parsers do
+        if _out_of_reach(error):
+            raise UserError(f"cannot read checkpoint {folder}: {brief(error)}") from error
         raise Damaged(f"checkpoint {folder} is damaged: {brief(error)}") from error
     return found
 
 
+def _out_of_reach(error: Exception) -> bool:
+    """Whether the fault is the machine's or the network's, so that the files may well be sound."""
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return False
+    tensorstores = "PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|RESOURCE_EXHAUSTED|Input/output error"
+    return isinstance(error, MemoryError) or is_storage_fault(error) or bool(re.search(tensorstores, str(error)))
+
+
 def read_newest(
-    directory: epath.Path, items: Iterable[str] = ITEMS
+    run: RunDirectory, items: Iterable[str] = ITEMS
 ) -> tuple[int | None, dict[str, Flat], dict[int, Damaged]]:
     """The newest whole checkpoint's step and content, and what is wrong with each newer one."""
     damage: dict[int, Damaged] = {}
-    for step in steps(directory):
+    for step in run.saved_steps():
         try:
-            return step, read(directory, step, items), damage
+            return step, read(run, step, items), damage
         except Damaged as error:
             damage[step] = error
     return None, {}, damage
 
 
-def set_aside(directory: epath.Path, step: int, why: Damaged) -> epath.Path:
+def set_aside(run: RunDirectory, step: int, why: Damaged) -> epath.Path:
     """Moves a damaged checkpoint out of the way, so that its step can be saved again."""
-    names = (directory.parent / "damaged" / f"{step}-{attempt}" for attempt in itertools.count(1))
+    names = (run.path / "damaged" / f"{step}-{attempt}" for attempt in itertools.count(1))
     target = next(name for name in names if not name.exists())
     files.write(target.parent / "README", "Checkpoints that could not be read. Nothing here is used or deleted.\n")
-    (directory / str(step)).rename(target)
+    (run.checkpoints / str(step)).rename(target)
     console.warn(f"{why}; moved it to {target}")
     return target
 
@@ -86,13 +90,13 @@ class Retention(ocp.checkpoint_managers.PreservationPolicy):
     """Which checkpoints stay. Others go only once a newer one is whole."""
 
     newest: int
-    every: int | None = None
+    intervals: Sequence[int]  # of milestones
     best: int | None = None
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         held = [checkpoint.step for checkpoint in checkpoints]
         kept = {*sorted(held)[-self.newest :], self.best}
-        return [step in kept or bool(self.every and step % self.every == 0) for step in held]
+        return [step in kept or any(step % every == 0 for every in self.intervals) for step in held]
 
 
 class Writer:
@@ -123,8 +127,8 @@ class Writer:
 
     def check(self) -> None:
         """Raises if a save has failed in the background."""
-        with self._reporting():
-            self._manager.check_for_errors()
+        if not self._manager.is_saving_in_progress():  # `check_for_errors` would race Orbax's own thread for it
+            self.wait()
 
     def wait(self) -> None:
         with self._reporting():

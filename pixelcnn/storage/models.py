@@ -33,17 +33,17 @@ def _open_run(run: RunDirectory, weights: str, step: int | None) -> SavedModel:
 
     if not run.exists():
         raise UserError(f"{run} is not a run directory: it needs config.json, run.json and checkpoints/")
-    record, settings, held = run.record(), run.settings(), checkpoints.steps(run.checkpoints)
+    record, settings, held = run.record(), run.settings(), run.saved_steps()
     if not held:
         raise UserError(f"{run} has no checkpoint yet")
     if step is None:
-        step, content, damage = checkpoints.read_newest(run.checkpoints, [weights])
+        step, content, damage = checkpoints.read_newest(run, [weights])
         if step is None:
             raise next(iter(damage.values()), UserError(f"{run} has no checkpoint yet"))
         for error in damage.values():
             console.warn(f"{error}; using step {step}")
     elif step in held:
-        content = checkpoints.read(run.checkpoints, step, [weights])
+        content = checkpoints.read(run, step, [weights])
     else:
         raise UserError(f"{run} has no checkpoint at step {step}, only at {', '.join(map(str, held[::-1]))}")
     return SavedModel(settings, record, step, content)

@@ -21,6 +21,7 @@ class RunDirectory:
         self.config_file = self.path / "config.json"
         self.record_file = self.path / "run.json"
         self.metrics_file = self.path / "metrics.jsonl"
+        self.log_file = self.path / "train.log"  # a sweep keeps the run's output here
         self.checkpoints = self.path / "checkpoints"
 
     def __str__(self) -> str:
@@ -43,6 +44,18 @@ class RunDirectory:
             return Settings.of(values)
         except UserError as error:
             raise UserError(f"{self.config_file}: {error}") from error
+
+    def saved_steps(self) -> list[int]:
+        """The steps that have a checkpoint's folder, whole or not, newest first."""
+        try:  # `is_dir` would take a bucket's refusal for an empty run
+            names = [path.name for path in self.checkpoints.iterdir()]
+        except FileNotFoundError:
+            return []
+        return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+
+    def continues_from(self, parent: str) -> bool:
+        """Whether this is a fine-tune of that model which no longer needs it. The model may move on, or go."""
+        return self.exists() and bool(self.saved_steps()) and self.settings().init_from == str(files.absolute(parent))
 
     def describe(self, settings: Settings, record: dict[str, Any]) -> None:
         files.write_json(self.record_file, {"format_version": FORMAT_VERSION, **record})

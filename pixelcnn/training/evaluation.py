@@ -55,7 +55,9 @@ class Evaluator:
         """Hosts take equal shares, so that they keep in step. The last image pads them, and is not counted again."""
         share = math.ceil(len(split) / jax.process_count())
         mine = np.minimum(share * jax.process_index() + np.arange(share), len(split) - 1)
-        scores = scoring.Scores.of(map(self._unless_stopped, scorer.batches(kernels, split[mine])))
+        sizes = hosts.gather(scorer.per_device(split[mine]))  # their memories may differ
+        size = min(sizes) * jax.local_device_count() if len(set(sizes)) > 1 else None
+        scores = scoring.Scores.of(map(self._unless_stopped, scorer.batches(kernels, split[mine], size)))
         return scoring.Scores(np.concatenate(hosts.gather(scores.per_image.tolist()))[: len(split)]).mean
 
     def _unless_stopped(self, bits: np.ndarray) -> np.ndarray:

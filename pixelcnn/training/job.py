@@ -14,6 +14,7 @@ from pixelcnn.inference import devices
 from pixelcnn.model import PixelCNN, cost, precision
 from pixelcnn.storage import trees
 from pixelcnn.storage.models import open_model
+from pixelcnn.storage.run_directory import RunDirectory
 from pixelcnn.storage.saved_model import SavedModel, build_network, parameter_shapes
 from pixelcnn.training import initialization, provenance
 from pixelcnn.training.layout import Layout, count_parameters, images_per_device
@@ -27,16 +28,13 @@ class Job:
     shapes: Any  # of the parameters
     layout: Layout
     total_steps: int
-    parent: SavedModel | None  # the model that is being fine-tuned
+    parent: dict[str, Any] | None  # the step and checksum of the weights that are being fine-tuned
 
     @classmethod
-    def prepare(cls, settings: Settings) -> "Job":
+    def prepare(cls, settings: Settings, run: RunDirectory) -> "Job":
         images_per_device(settings.batch_size, jax.device_count())  # before any download
-        parent = open_model(settings.init_from) if settings.init_from else None
-        data = Dataset.open(settings, parent.image_shape[2] if parent else None)
+        parent, data = _parent_and_data(settings, run)
         total_steps = settings.total_steps(len(data.train))
-        if parent:
-            _require_fit(parent, settings, data)
         network = build_network(settings, len(data.classes))
         shapes = parameter_shapes(network, data.train.shape[2])
         hardware = jax.device_count(), devices.total_memory()
@@ -48,22 +46,16 @@ class Job:
         return cost.training_flops(self.network, self.data.train.shape)
 
     def first_params(self) -> Any:
-        if self.parent:
-            return self.parent.params(self.settings.init_from)
+        if self.parent and (path := self.settings.init_from):
+            return open_model(path, step=self.parent["step"]).params(path)
         seed, count = self.settings.seed, self.settings.init_batch_size
         return initialization.initial_params(self.network, self.shapes, self.data.train, seed, count)
-
-    @property
-    def parent_facts(self) -> dict[str, Any] | None:
-        if self.parent is None:
-            return None
-        return {"step": self.parent.step, "checksum": trees.checksum(*self.parent.weights.values())}
 
     def what_hosts_share(self) -> dict[str, Any]:
         """What each host finds for itself, and all must find alike."""
         return {
             "the data": self.data.facts["hash"],
-            "the weights of init_from": self.parent_facts,
+            "the weights of init_from": self.parent,
             "their number of devices": jax.local_device_count(),
             "microbatch_size": self.layout.microbatch_size,
         }
@@ -72,7 +64,7 @@ class Job:
         """The content of `run.json`."""
         return provenance.environment(self.settings.precision) | {
             "data": self.data.facts,
-            "parent": self.parent_facts,
+            "parent": self.parent,
             "steps": self.total_steps,
             "parameters": count_parameters(self.shapes),
             "flops_per_image": self.flops_per_image,
@@ -96,6 +88,19 @@ class Job:
         accelerated = device.platform == "tpu" or precision.has_tensor_cores(device)
         if accelerated and precision.resolve(settings.precision, device) in ("fp32", "bf16x3"):
             console.say("--precision=mixed would be much faster on these devices.")
+
+
+def _parent_and_data(settings: Settings, run: RunDirectory) -> tuple[dict[str, Any] | None, Dataset]:
+    """The data takes the channels of the model that is being fine-tuned."""
+    if not settings.init_from:
+        return None, Dataset.open(settings)
+    if run.continues_from(settings.init_from):
+        record = run.record()
+        return record["parent"], Dataset.open(settings, record["data"]["image_shape"][2])
+    parent = open_model(settings.init_from)
+    data = Dataset.open(settings, parent.image_shape[2])
+    _require_fit(parent, settings, data)
+    return {"step": parent.step, "checksum": trees.checksum(*parent.weights.values())}, data
 
 
 def _require_fit(parent: SavedModel, settings: Settings, data: Dataset) -> None:

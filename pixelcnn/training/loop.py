@@ -29,10 +29,11 @@ def train(settings: Settings, stop: StopRequest) -> RunDirectory:
     """Starts the run that the settings describe, or resumes it, and takes it to its last step."""
     runtime.devices(settings.platform)
     hosts.require_agreement({name: x for name, x in settings.to_dict().items() if name not in _PER_HOST})
-    job = hosts.everywhere(lambda: Job.prepare(settings))
-    hosts.require_agreement(job.what_hosts_share())
-
     run = RunDirectory(settings.workdir or settings.default_workdir())
+    job = hosts.everywhere(lambda: Job.prepare(settings, run))
+    hosts.require_agreement(job.what_hosts_share())
+    _leave_if_asked(stop)
+
     job.introduce(run)
     with contextlib.ExitStack() as stack:
         hosts.on_leader(lambda: stack.enter_context(run.locked()))
@@ -42,8 +43,14 @@ def train(settings: Settings, stop: StopRequest) -> RunDirectory:
             console.say(f"That is past step {job.total_steps:,}, so there is nothing to do.")
             return run
         stop.at_once = False
+        _leave_if_asked(stop)
         _Loop(job, stack.enter_context(Recorder(job, run, step)), stop, state).run(step)
     return run
+
+
+def _leave_if_asked(stop: StopRequest) -> None:
+    if any(hosts.gather(stop.requested)):
+        raise Stopped("Stopped before training began.")
 
 
 def _starting_point(job: Job, run: RunDirectory) -> tuple[int, TrainState]:
@@ -109,13 +116,13 @@ class _Loop:
             try:
                 if not stopping and self.due(step, "eval") and not self.recorder.has_evaluation(step):
                     save |= self.recorder.evaluation(self.evaluator.line(step, self.ema()))
-                if not (stopping or self.lone_stop()) and self.due(step, "sample"):
-                    self.recorder.samples(step, lambda: self.evaluator.samples(self.ema()))
             except Interrupted:
                 stopping = True
             stopping = stopping or self.lone_stop()
             if save or stopping or self.due(step, "checkpoint") or self.due(step, "keep"):
                 self.recorder.save(step, self.state)
+            if not stopping and self.due(step, "sample"):  # after the save, which matters more
+                self.recorder.samples(step, lambda: self.evaluator.samples(self.ema()))
         if stopping:
             raise Stopped(f"Stopped and saved at step {step:,}. The same command resumes.")
 

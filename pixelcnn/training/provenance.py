@@ -50,6 +50,8 @@ def peak_flops(device_kind: str) -> float | None:
 def _commit() -> str | None:
     """The checkout's commit. An installed copy has none, whatever repository it happens to lie in."""
     root = Path(pixelcnn.__file__).parent.parent
+    if (root / "COMMIT").is_file():  # scripts/tpu.py sends this in place of the repository
+        return (root / "COMMIT").read_text().strip() or None
     if not (root / ".git").exists():
         return None
     command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

@@ -23,10 +23,10 @@ class Recorder(contextlib.ExitStack):
         super().__init__()
         self.run, self._settings = run, job.settings
         self._saved_step, self._saved_at = step, time.monotonic()
-        self._retention = checkpoints.Retention(job.settings.keep_checkpoints, job.settings.keep_every_steps)
         hosts.on_leader(lambda: self._open(job, step))
 
     def _open(self, job: Job, step: int) -> None:
+        self._retention = checkpoints.Retention(job.settings.keep_checkpoints, self.run.record().get("kept_every", []))
         self._logbook = self.enter_context(contextlib.closing(Logbook(job, self.run, step)))
         self._writer = self.enter_context(contextlib.closing(checkpoints.Writer(self.run.checkpoints, self._retention)))
 

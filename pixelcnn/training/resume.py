@@ -17,12 +17,14 @@ def starting_point(job: Job, run: RunDirectory, template: TrainState) -> tuple[i
     record, stored = job.record(), _stored_record(run)
     if stored:
         _require_same_run(job, record, run, stored)
-    step, items, damage = checkpoints.read_newest(run.checkpoints)
+    # A milestone stays one, even if the command that resumes the run leaves that setting out.
+    record["kept_every"] = sorted({*stored.get("kept_every", []), job.settings.keep_every_steps} - {None})
+    step, items, damage = checkpoints.read_newest(run)
     if step is None and len(damage) > 1:
         # More likely a fault of this machine than of the files, and starting again would cost the whole run.
         raise UserError(f"none of the {len(damage)} checkpoints opens, so nothing was changed: {damage[max(damage)]}")
     for damaged, why in damage.items():
-        folder = checkpoints.set_aside(run.checkpoints, damaged, why)
+        folder = checkpoints.set_aside(run, damaged, why)
         if run.metrics_file.exists() and folder.is_dir():  # its later lines are about to be dropped
             files.write(folder / run.metrics_file.name, run.metrics_file.read_bytes())
 
@@ -38,7 +40,7 @@ def starting_point(job: Job, run: RunDirectory, template: TrainState) -> tuple[i
 
 def _stored_record(run: RunDirectory) -> dict[str, Any]:
     """The record of a run that has something to lose, if there is one here."""
-    if checkpoints.steps(run.checkpoints) or (run.metrics_file.exists() and run.metrics_file.stat().length):
+    if run.saved_steps() or (run.metrics_file.exists() and run.metrics_file.stat().length):
         return run.record()
     if run.record_file.exists() or run.config_file.exists():
         if not run.record_file.exists():

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from pixelcnn import UserError
 from pixelcnn.data.dataset import open_source
@@ -35,12 +35,30 @@ def test_classes_and_splits_come_from_folders_and_clutter_is_counted(tmp_path, c
     assert "Skipped 3" in capfd.readouterr().err
 
 
-def test_exif_rotation_is_applied(tmp_path):
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("picture", [PICTURE, PICTURE[..., 0]])
+def test_exif_rotation_is_applied(suffix, picture, tmp_path):
     exif = Image.Exif()
     exif[274] = 6  # the camera was turned: show it a quarter turn clockwise
-    save(tmp_path / "a.png", np.rot90(PICTURE), exif=exif)
-    save(tmp_path / "b.png")
-    np.testing.assert_array_equal(pixels(tmp_path), [PICTURE, PICTURE])
+    save(tmp_path / f"a.{suffix}", np.rot90(picture), exif=exif)
+    save(tmp_path / "b.png", picture)
+    np.testing.assert_array_equal(pixels(tmp_path), [np.atleast_3d(picture)] * 2)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_read_as_pillow_shows_it(orientation, tmp_path):
+    exif = Image.Exif()
+    exif[274] = orientation
+    path = save(tmp_path / "a.jpg", exif=exif)
+    np.testing.assert_array_equal(pixels(path)[0], ImageOps.exif_transpose(Image.open(path)))
+
+
+@pytest.mark.parametrize(("train", "test"), [("Train", "Test"), ("training", "testing"), ("train", "val")])
+def test_other_usual_names_for_the_splits_and_numbered_classes(train, test, tmp_path):
+    for name in (f"{train}/10/a.png", f"{train}/2/a.png", f"{test}/10/a.png"):
+        save(tmp_path / name)
+    source = open_source(str(tmp_path))
+    assert (source.classes, source.train.labels.tolist(), source.test.labels.tolist()) == (("2", "10"), [1, 0], [1])
 
 
 def test_less_common_modes_give_the_pixels_that_a_viewer_shows(tmp_path):

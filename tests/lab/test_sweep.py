@@ -19,7 +19,9 @@ def test_a_sweep_does_only_what_is_missing_and_goes_on_past_a_failure(unbroken, 
     assert_same_run(tmp_path / "batch_size=8,seed=0", unbroken)
 
     assert "2 done, 0 to do" in cli(*sweep, "--vary=batch_size=8", "--seeds=2").err
-    [group] = cli("report", tmp_path, "--json").json()["groups"]
+    report = cli("report", tmp_path, "--json").json()
+    assert "batch_size=7,seed=0 never began" in report["notes"][0]
+    [group] = report["groups"]
     assert group["n"] == 2
     assert group["std"] > 0
 

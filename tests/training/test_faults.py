@@ -75,7 +75,7 @@ def test_a_disk_that_takes_no_more_stops_the_run_and_harms_nothing(unbroken, run
 
 
 def test_a_signal_cuts_an_evaluation_short_and_resuming_makes_up_for_it(unbroken, tiny, cli, tmp_path, monkeypatch):
-    def batches(self, kernels, split):
+    def batches(self, *_):
         signal.raise_signal(signal.SIGINT)
         yield None
         raise AssertionError("the evaluation went on")
@@ -106,8 +106,17 @@ def test_signals_during_the_compiles_stop_a_real_process(unbroken, tiny, tmp_pat
     for phase, number in (("initialisation", signal.SIGINT), ("the training step", signal.SIGTERM)):
         process = start("train", *tiny, f"--workdir={tmp_path}")
         wait_for(process, phase)
+        process.stderr.close()  # as when Ctrl-C also ends the `tee` that it writes to
         process.send_signal(number)
-        result = finish(process)
-        assert (result.status, "Traceback" in result.err) == (75, False)
-    succeed("train", *tiny, f"--workdir={tmp_path}")
+        assert process.wait(timeout=400) == 75
+    assert "Resuming from step 1" in succeed("train", *tiny, f"--workdir={tmp_path}").err
     assert_same_run(tmp_path, unbroken)
+
+
+def test_a_fault_of_the_disk_is_not_taken_for_damage(run_copy, tiny, cli, monkeypatch):
+    def fail(_):
+        raise OSError(5, "Input/output error")
+
+    monkeypatch.setattr("orbax.checkpoint.utils.is_checkpoint_finalized", fail)
+    cli("train", *tiny, f"--workdir={run_copy}").assert_refused("cannot read checkpoint", "Input/output")
+    assert saved_steps(run_copy) == [4, 8, 12]

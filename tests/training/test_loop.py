@@ -136,6 +136,8 @@ def test_the_newest_the_best_and_the_milestones_are_kept(tiny, cli, tmp_path, mo
     flags = "--eval_every_steps=1", "--keep_checkpoints=2", "--keep_every_steps=5", "--checkpoint_every_steps=11"
     assert cli("train", *tiny, f"--workdir={tmp_path}", *flags).status == 0
     assert saved_steps(tmp_path) == [3, 5, 10, 11, 12]
+    assert cli("train", *tiny, f"--workdir={tmp_path}", "--num_steps=17", "--keep_checkpoints=2").status == 0
+    assert saved_steps(tmp_path) == [3, 5, 10, 16, 17]
 
 
 def test_the_clock_calls_for_checkpoints_and_a_trace_is_written(unbroken, tiny, cli, tmp_path):
@@ -174,3 +176,11 @@ def test_any_size_trains_scores_and_samples(shape, flags, tiny, cli, tmp_path):
         cli("sample", run, "--label=2", f"--output={tmp_path}/x.png").assert_refused("0 to 1")
         with pytest.raises(pixelcnn.UserError, match="needs a label"):
             model.bits_per_dim(images)
+
+
+def test_a_fine_tune_resumes_after_its_parent_has_gone(run_copy, tiny, cli, tmp_path):
+    flags = *tiny, f"--init_from={run_copy}", f"--workdir={tmp_path}/tuned"
+    assert cli("train", *flags, "--num_steps=1").status == 0
+    shutil.rmtree(run_copy)
+    result = cli("train", *flags, "--num_steps=2")
+    assert (result.status, "Resuming from step 1" in result.err) == (0, True)

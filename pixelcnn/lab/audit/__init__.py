@@ -1,6 +1,7 @@
 """`pixelcnn audit`: can this hardware's numbers be trusted? Each check says what it measured."""
 
 import concurrent.futures
+import dataclasses
 import multiprocessing
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,10 +10,13 @@ from pixelcnn import console, runtime
 from pixelcnn.config import Settings
 from pixelcnn.lab.audit import arithmetic, behaviour, program, rounding, scaling
 from pixelcnn.lab.audit.subject import Check, Request, Subject
+from pixelcnn.storage.models import open_model
 
 
 def audit(request: Request) -> Iterator[Check]:
     """The checks, as each is done."""
+    if request.model and request.step is None:  # a run that is training may save again meanwhile
+        request = dataclasses.replace(request, step=open_model(request.model, request.weights).step)
     # First, because a TPU admits one process at a time, and a GPU's memory goes to the first to ask.
     console.say("Taking a step in another process...")
     elsewhere = _in_new_process(request.settings, _digest, request)

@@ -79,8 +79,9 @@ class Subject:
         device = runtime.devices(settings.platform)[0]
         if request.model:
             saved = open_model(request.model, request.weights, request.step)
+            saved = dataclasses.replace(saved, settings=saved.settings.replace(image_size=settings.image_size))
             if request.dataset:
-                images = selection.other_images(saved, request.dataset, "test", settings.data_dir, settings.image_size)
+                images = selection.other_images(saved, request.dataset, "test", settings.data_dir, "as trained")
             else:
                 images = selection.own_images(saved, "test", settings.data_dir)
             selection.require_labels(saved, images)

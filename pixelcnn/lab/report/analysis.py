@@ -70,7 +70,7 @@ class Report:
         return {name: getattr(self, name) for name in ("metric", "runs", "groups", "comparisons", "notes")}
 
 
-def analyse(runs: Sequence[Run], metric: str = "test_bpd", baseline: Mapping[str, str] | None = None) -> Report:
+def analyse(runs: Sequence[Run], unstarted: Sequence[str], metric: str, baseline: Mapping[str, str]) -> Report:
     if metric not in _METRICS:
         raise UserError(f"the metric must be one of {', '.join(_METRICS)}, not {metric!r}")
     groups, notes = _group(runs), []
@@ -78,6 +78,10 @@ def analyse(runs: Sequence[Run], metric: str = "test_bpd", baseline: Mapping[str
         peers = (run for run in runs if run.test_data == group.runs[0].test_data)
         group.step = _common_step(peers, metric) or _common_step(group.runs, metric)
         notes += _notes(group, metric)
+
+    if len({run.test_data for run in runs}) > 1:
+        notes.append("Some runs were tested on different data. Those are not compared with each other.")
+    notes += [f"{name} never began training: see its train.log." for name in unstarted]
 
     baselines, comparisons = _baselines(groups, baseline), []
     for group in (group for group in groups if not any(group is other for other in baselines)):
@@ -114,15 +118,19 @@ def _common_step(runs: Iterable[Run], metric: str) -> int | None:
     return max(set.intersection(*steps), default=None) if steps else None
 
 
-def _baselines(groups: list[Group], wanted: Mapping[str, str] | None) -> list[Group]:
+def _baselines(groups: list[Group], wanted: Mapping[str, str]) -> list[Group]:
     def matches(group: Group, choice: Mapping[str, str]) -> bool:
         run = group.runs[0]
         values = run.settings.to_dict() | {"devices": run.traits()["devices"][1]}
         return all(values[name] == (x if name == "devices" else config.parse(name, x)) for name, x in choice.items())
 
     if not wanted:
-        exact = [group for group in groups if matches(group, {"precision": "fp32"})]
-        return exact if 0 < len(exact) < len(groups) else groups[:1]
+        found = []
+        for data in dict.fromkeys(group.runs[0].test_data for group in groups):
+            peers = [group for group in groups if group.runs[0].test_data == data]
+            exact = [group for group in peers if matches(group, {"precision": "fp32"})]
+            found += exact if 0 < len(exact) < len(peers) else peers[:1]
+        return found
     found = [group for group in groups if matches(group, wanted)]
     if not found:
         choice = ", ".join(f"{name}={value}" for name, value in wanted.items())
