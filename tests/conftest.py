@@ -89,6 +89,17 @@ def unbroken(once, tiny):
     return once("unbroken", lambda path: support.succeed("train", *tiny, f"--workdir={path}"))
 
 
+@pytest.fixture(scope="session")
+def paired(once, tiny):
+    """The same run on two hosts."""
+
+    def make(path):
+        results = support.run_pair(*tiny, f"--workdir={path}")
+        assert [(one.status, "bits/dim" in one.err) for one in results] == [(0, True), (0, False)], results
+
+    return once("paired", make)
+
+
 @pytest.fixture
 def run_copy(unbroken, tmp_path):
     return Path(shutil.copytree(unbroken, tmp_path / "run"))

@@ -76,6 +76,16 @@ def succeed(*arguments, **options):
     return result
 
 
+def start_pair(*flags, second=()):
+    """Two hosts on loopback. `second` are flags for the second alone."""
+    cluster = f"--coordinator=127.0.0.1:{free_port()}", "--num_processes=2"
+    return [start("train", *flags, *cluster, f"--process_id={i}", *(second if i else ())) for i in range(2)]
+
+
+def run_pair(*flags, **options):
+    return [finish(process) for process in start_pair(*flags, **options)]
+
+
 def wait_for(process, text):
     seen = []
     for line in process.stderr:

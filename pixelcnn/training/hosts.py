@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from etils import epath
+from jax.experimental import multihost_utils
 
 from pixelcnn import console, files
 from pixelcnn.config import Settings
 from pixelcnn.errors import Diverged, Stopped, UserError, brief, is_storage_fault
-from pixelcnn.inference import devices
 
 T = TypeVar("T")
 
@@ -47,9 +47,6 @@ def in_cluster(settings: Settings) -> bool:
 @contextlib.contextmanager
 def joined(settings: Settings) -> Iterator[None]:
     jax.config.update("jax_enable_preemption_service", False)  # it would replace our SIGTERM handler
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        # Home folders may not be shared, and GPUs that compile wait for a peer that has found the result cached.
-        jax.config.update("jax_enable_compilation_cache", False)
     options: dict[str, Any] = {}
     if settings.coordinator:
         loopback = settings.coordinator.startswith(("127.", "localhost:", "[::1]:"))
@@ -65,6 +62,10 @@ def joined(settings: Settings) -> Iterator[None]:
         jax.distributed.initialize(**options)
     except (RuntimeError, ValueError) as error:
         raise UserError(f"the hosts could not find each other: {brief(error)}") from error
+    if jax.default_backend() != "tpu":
+        # Only host 0 writes the cache, so it may be the only one to find a program there. On CPUs its collectives
+        # then deadlock with those that the others compiled, and GPUs share out their autotuning.
+        jax.config.update("jax_enable_compilation_cache", False)
     if not is_leader():
         console.silence()
     try:
@@ -90,22 +91,9 @@ def gather(value: Any) -> list[Any]:
     if jax.process_count() == 1:
         return [value]
     text = json.dumps(value).encode()
-    [size] = _merge(np.array([len(text)], np.uint32))
-    table = np.zeros((jax.process_count(), 256 << int(size // 1024).bit_length()), np.uint32)  # few sizes to compile
-    table[jax.process_index()] = np.frombuffer(text.ljust(4 * table.shape[1]), np.uint32)
-    return [json.loads(row.tobytes()) for row in _merge(table)]
-
-
-def _merge(words: np.ndarray) -> np.ndarray:
-    """The elementwise maximum over the hosts.
-
-    This spans all devices, as the training step does. `multihost_utils` makes a group for each local
-    device, and on CPUs those groups sometimes deadlock.
-    """
-    return devices.to_host(_maximum(devices.replicate(words)))
-
-
-_maximum = jax.pmap(lambda words: jax.lax.pmax(words, devices.AXIS), devices.AXIS)
+    size = int(multihost_utils.process_allgather(np.int32(len(text))).max())
+    padded = np.frombuffer(text.ljust(1024 << (size // 1024).bit_length()), np.uint8)  # few sizes to compile
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
 
 def everywhere(function: Callable[[], T]) -> T:
@@ -136,11 +124,11 @@ def broadcast(tree: Any, template: Any) -> Any:
         return tree
     likes, structure = jax.tree.flatten(template)
     sizes = [like.size for like in likes]
-    if is_leader():
+    if is_leader():  # as integers, because the broadcast is a sum, and -0.0 + 0.0 is 0.0
         words = np.concatenate([np.ravel(leaf).view(np.uint32) for leaf in jax.tree.leaves(tree)])
     else:
         words = np.zeros(sum(sizes), np.uint32)
-    parts = np.split(_merge(words), np.cumsum(sizes)[:-1])
+    parts = np.split(np.asarray(multihost_utils.broadcast_one_to_all(words)), np.cumsum(sizes)[:-1])
     leaves = [part.view(like.dtype).reshape(like.shape) for part, like in zip(parts, likes, strict=True)]
     return jax.tree.unflatten(structure, leaves)
 

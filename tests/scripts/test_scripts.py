@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.support import ROOT, finish, free_port, log_of, saved_steps
+from tests.support import ROOT, assert_same_run, finish, free_port, saved_steps
 
 
 def start_script(name, *arguments, env=None):
@@ -38,7 +38,7 @@ def test_a_dry_run_prints_each_command(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("flock"), reason="a pod's workers run Linux")
-def test_the_tpu_launcher_outlasts_a_preemption(unbroken, tiny, tmp_path):
+def test_the_tpu_launcher_outlasts_a_preemption(paired, tiny, tmp_path):
     (tmp_path / "gcloud").write_text(
         f'#!/bin/sh\nexec "{sys.executable}" "{ROOT}/tests/scripts/gcloud_stand_in.py" "$@"'
     )
@@ -71,7 +71,7 @@ def test_the_tpu_launcher_outlasts_a_preemption(unbroken, tiny, tmp_path):
         kill_workers()
     assert result.status == 0, result.out + result.err
     assert "Resuming from step" in result.out
-    assert log_of(run)[-1] == pytest.approx(log_of(unbroken)[-1], rel=1e-4)
+    assert_same_run(run, paired)
     assert not list(tmp_path.rglob("oops"))
     assert [finish(launch(action)).status for action in ("stop", "delete")] == [0, 0]
     calls = (tmp_path / "calls").read_text().split()

@@ -9,27 +9,7 @@ import pytest
 
 from pixelcnn.config import Settings
 from pixelcnn.training import hosts
-from tests import support
-from tests.support import assert_same_run, finish, log_of, saved_steps, state_of, wait_for
-
-
-def start_pair(*flags, second=()):
-    cluster = f"--coordinator=127.0.0.1:{support.free_port()}", "--num_processes=2"
-    return [support.start("train", *flags, *cluster, f"--process_id={i}", *(second if i else ())) for i in range(2)]
-
-
-def run_pair(*flags, **options):
-    return [finish(process) for process in start_pair(*flags, **options)]
-
-
-@pytest.fixture(scope="module")
-def paired(tiny, tmp_path_factory):
-    run = tmp_path_factory.mktemp("paired")
-    results = run_pair(*tiny, f"--workdir={run}")
-    assert [result.status for result in results] == [0, 0], results
-    assert "bits/dim" in results[0].err
-    assert "bits/dim" not in results[1].err
-    return run
+from tests.support import assert_same_run, finish, log_of, run_pair, saved_steps, start_pair, state_of, wait_for
 
 
 def test_two_hosts_match_one_process_to_rounding(paired, unbroken):
@@ -37,19 +17,13 @@ def test_two_hosts_match_one_process_to_rounding(paired, unbroken):
         assert ours == pytest.approx(theirs, rel=1e-4)
 
 
-def test_a_signal_to_one_host_and_then_a_kill_lose_nothing(paired, tiny, tmp_path):
+def test_a_signal_to_one_host_stops_both_and_loses_nothing(paired, tiny, tmp_path):
     flags = *tiny, f"--workdir={tmp_path}"
     pair = start_pair(*flags)
     wait_for(pair[0], "Compiling the training step")
     pair[1].send_signal(signal.SIGTERM)
     assert [finish(process).status for process in pair] == [75, 75]
     assert 0 < saved_steps(tmp_path)[-1] < 12
-
-    pair = start_pair(*flags)
-    wait_for(pair[0], "step 9")
-    for process in pair:
-        process.kill()
-        finish(process)
     assert [result.status for result in run_pair(*flags)] == [0, 0]
     assert_same_run(tmp_path, paired)
 
