@@ -121,7 +121,7 @@ def test_a_branch_starts_from_its_trunks_ema_and_is_scored_in_fp32_too(unbroken,
 
 def test_divergence_stops_the_run_names_a_layer_and_saves_nothing_bad(tiny, cli, tmp_path):
     result = cli("train", *tiny, f"--workdir={tmp_path}", "--learning_rate=1e25", "--num_steps=50")
-    result.assert_refused("diverged at step 11", "layer above/encoder_0/conv1")
+    result.assert_refused("diverged at step 11", "layer head/dense")
     assert log_of(tmp_path)[-1]["diverged"]
     assert log_of(tmp_path)[-2]["skipped_steps"] == 10
     assert all(np.isfinite(x).all() for x in state_of(tmp_path).values())

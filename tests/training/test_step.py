@@ -12,7 +12,7 @@ from pixelcnn.lab.audit.subject import relative_error
 from pixelcnn.model.precision import Policy
 from pixelcnn.storage import trees
 from pixelcnn.storage.saved_model import build_network, parameter_shapes
-from pixelcnn.training import initialization, optimizer, step
+from pixelcnn.training import divergence, initialization, optimizer, step
 from pixelcnn.training.layout import Layout
 from pixelcnn.training.state import TrainState
 from tests.support import TINY, random_params, smooth_images
@@ -126,6 +126,13 @@ def test_a_degenerate_initialisation_batch_still_trains(images):
     assert state.skipped == 0
     assert np.isfinite(flat(state)).all()
     assert losses[-1] < losses[0]
+
+
+def test_the_first_layer_to_go_wrong_is_named():
+    params = random_params(NETWORK)
+    params["left"]["half"]["decoder_1"]["skip"]["gain"][0] = np.inf
+    batch = step.Batch(IMAGES.reshape(2, 1, 4, 8, 8, 3), None, np.arange(8, dtype=np.int32).reshape(2, 1, 4))
+    assert divergence.first_fault(NETWORK, params, batch, 0, 11) == "the output of layer left/half/decoder_1/skip"
 
 
 def lowered_for(platform, precision):
