@@ -35,7 +35,10 @@ def training_bytes(network: PixelCNN, shape: Shape) -> int:
     size = 2.5 if policy.name == "mixed" and policy.platform != "cpu" else 4
     parts = 1.6 if policy.name == "bf16x3" else 1
     blocks = (4 * network.n_resnet + 2) * sum(_pixels(shape))
-    return int(blocks * network.n_feature * kept * size * parts) + scoring_bytes(network, shape)
+    lanes = 128 if policy.platform == "tpu" else 1  # a TPU pads the last axis
+    return int(blocks * math.ceil(network.n_feature / lanes) * lanes * kept * size * parts) + scoring_bytes(
+        network, shape
+    )
 
 
 def scoring_bytes(network: PixelCNN, shape: Shape) -> int:

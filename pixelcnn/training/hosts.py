@@ -63,8 +63,9 @@ def joined(settings: Settings) -> Iterator[None]:
     except (RuntimeError, ValueError) as error:
         raise UserError(f"the hosts could not find each other: {brief(error)}") from error
     if jax.default_backend() != "tpu":
-        # Only host 0 writes the cache, so it may be the only one to find a program there. On CPUs its collectives
-        # then deadlock with those that the others compiled, and GPUs share out their autotuning.
+        # Hosts deadlock unless their programs have one fingerprint, which covers the paths of the source files,
+        # and differs for a program from the cache. Only host 0 writes the cache, so only it may find one there.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
         jax.config.update("jax_enable_compilation_cache", False)
     if not is_leader():
         console.silence()

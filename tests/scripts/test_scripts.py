@@ -52,7 +52,7 @@ def test_the_tpu_launcher_outlasts_a_preemption(paired, tiny, tmp_path):
 
     def launch(action, *flags):
         return start_script(
-            "tpu.py", action, "pod", "--zone=z", "--spot", "--poll_seconds=0.5", "--max_restarts=1", *flags, env=env
+            "tpu.py", action, "pod", "--zone=z", "--spot", "--poll_seconds=2", "--max_restarts=1", *flags, env=env
         )
 
     def kill_workers():
@@ -62,7 +62,8 @@ def test_the_tpu_launcher_outlasts_a_preemption(paired, tiny, tmp_path):
 
     launcher = launch("run", "--", *tiny, f"--workdir={run}")
     try:
-        while launcher.poll() is None and not saved_steps(run):
+        deadline = time.monotonic() + 400
+        while launcher.poll() is None and not saved_steps(run) and time.monotonic() < deadline:
             time.sleep(0.02)
         (tmp_path / "pod/state").write_text("PREEMPTED")
         kill_workers()

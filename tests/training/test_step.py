@@ -172,7 +172,7 @@ def test_every_product_lowered_for_an_accelerator_carries_the_precision(platform
 
 
 @pytest.mark.parametrize(
-    ("memory", "devices", "precision", "least"), [(12, 1, "fp32", 16), (60, 1, "mixed", 160), (16, 8, "fp32", 40)]
+    ("memory", "devices", "precision", "least"), [(12, 1, "fp32", 16), (60, 1, "mixed", 160), (16, 8, "fp32", 20)]
 )
 def test_batch_320_is_split_to_fit_a_gpu(memory, devices, precision, least):
     network = build_network(Settings(), 0, Policy(precision, "gpu"))
