@@ -149,7 +149,7 @@ def _decode(path: Path, shape: tuple[int, int, int], image_size: int | None) -> 
         image = image.convert("L" if shape[2] == 1 else "RGB")
         if image_size:
             image = ImageOps.fit(image, (image_size, image_size), Image.Resampling.LANCZOS)
-        return np.atleast_3d(image)
+        return np.atleast_3d(np.asarray(image))
 
 
 def _eight_bits(image: Image.Image, path: Path) -> Image.Image:

@@ -96,7 +96,7 @@ class Split:
         """SHA-256 of the pixels, their shape and their order, whatever file format they came in."""
         digest = hashlib.sha256(str((len(self), *self.shape)).encode())
         for chunk in self.chunks():
-            digest.update(np.ascontiguousarray(chunk))
+            digest.update(np.ascontiguousarray(chunk).data)
         return digest.hexdigest()
 
 

@@ -29,6 +29,7 @@ def test_a_new_process_repeats_the_logged_score_from_the_directory_alone(unbroke
 def test_every_image_counts_once_at_any_batch_size(batch_size, model, unbroken, tiny_data, cli, tmp_path):
     images = np.load(tiny_data)["x_test"]
     expected = jax.jit(lambda x: bits_per_dim(model.network.apply({"params": model.params}, x), x))(images)
+    expected = np.float64(expected)
     outputs = f"--per_image={tmp_path}/a.csv", f"--per_pixel={tmp_path}/a.npy"
     found = cli("evaluate", unbroken, f"--batch_size={batch_size}", *outputs, "--json").json()
     assert found["bpd"] == pytest.approx(np.mean(expected), rel=1e-6)
