@@ -55,15 +55,16 @@ def progress(what: str, total: int, done: int = 0) -> Iterator[Callable[[int], N
             yield lambda count: bar.advance(task, count)
         return
 
-    first, started = done, time.monotonic()
-    shown = started
+    shown = time.monotonic()
+    first: tuple[int, float] | None = None
 
     def advance(count: int) -> None:
-        nonlocal done, shown
+        nonlocal done, shown, first
         done, now = done + count, time.monotonic()
-        if now - shown >= _PLAIN_INTERVAL and first < done < total:
+        first = first or (done, now)  # the rate is counted from here, since the first piece may have compiled
+        if now - shown >= _PLAIN_INTERVAL and first[0] < done < total:
             shown = now
-            left = (now - started) * (total - done) / (done - first)
+            left = (now - first[1]) * (total - done) / (done - first[0])
             say(f"{what}: {done:,}/{total:,}, {duration(left)} left")
 
     yield advance

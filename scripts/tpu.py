@@ -92,7 +92,7 @@ class Pod:
     @functools.cached_property
     def archive(self) -> bytes:
         """Made once, so that a restart gets the same code whatever has been edited since."""
-        describe = ["git", "-C", ROOT, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        describe = ["git", "-C", str(ROOT), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         commit = subprocess.run(describe, capture_output=True, check=False).stdout if shutil.which("git") else b""
         content, note = io.BytesIO(), tarfile.TarInfo("COMMIT")
         note.size = len(commit)
