@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import itertools
 import struct
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ def read(name: str, data_dir: str | None) -> Source:
     if not isinstance(features.get("image"), tfds.features.Image):
         raise UserError(f"the tfds data set {name} has no 'image' feature")
     if not builder.is_prepared():
+        if not sys.stderr.isatty():
+            tfds.disable_progress_bar()
         with _one_at_a_time(builder.data_dir):
             builder = tfds.builder(name, data_dir=data_dir)
             if not builder.is_prepared():
@@ -73,9 +76,10 @@ def _prepare(builder: Any, config: Any) -> None:
         builder._split_generators = lambda _: {name: _examples(name, split) for name, split in splits.items()}
     elif not importlib.util.find_spec("tensorflow"):
         raise _needs_tensorflow(builder.name)
-    console.say(f"Preparing {builder.name} in {builder.data_dir}")
+    console.say(f"Preparing {builder.name} in {builder.data_dir}, which takes minutes, once.")
     try:
-        builder.download_and_prepare(download_config=config, file_format="array_record")
+        with contextlib.redirect_stdout(sys.stderr):  # tfds prints, and standard output is for results
+            builder.download_and_prepare(download_config=config, file_format="array_record")
     except Exception as error:  # each data set's own code runs here
         raise UserError(f"tfds could not prepare {builder.name}: {brief(error)}") from error
 

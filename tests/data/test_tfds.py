@@ -102,6 +102,7 @@ def test_training_on_cifar10_never_imports_an_installed_tensorflow(host, tiny, t
         env = os.environ | {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
         done = subprocess.run([sys.executable, "-c", script, "train", *flags], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert done.stdout == f"{tmp_path}/run\n"
     assert "from the published 2.92" in done.stderr
 
 
