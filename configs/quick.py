@@ -2,7 +2,7 @@
 
     python train.py --config=quick
 
-Under 3 minutes on 2 cores.
+About 2 minutes on 2 cores, to about 4 bits/dim.
 """
 
 from pixelcnn.config import ConfigDict, default_config

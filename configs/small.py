@@ -2,7 +2,7 @@
 
     python train.py --config=small
 
-About 20 minutes on 2 cores.
+About 20 minutes on 2 cores, to 3.65 bits/dim.
 """
 
 from pixelcnn.config import ConfigDict, default_config
