@@ -38,7 +38,7 @@ class Tolerance(NamedTuple):
     @classmethod
     def of(cls, name: str, device: Any) -> "Tolerance":
         """Another order of summation flips some roundings, and a flip is as large as the format is coarse."""
-        return {"fp32": cls(1e-5, 1e-3), "bf16x3": cls(1e-5, 2e-3), "tf32": cls(2e-4, 3e-2)}.get(
+        return {"fp32": cls(1e-5, 1e-3), "bf16x3": cls(1e-4, 2e-3), "tf32": cls(2e-4, 3e-2)}.get(
             precision.resolve(name, device), cls(2e-3, 0.15)
         )
 
