@@ -124,7 +124,7 @@ def image_shape(images: np.ndarray, source: object) -> tuple[int, int, int]:
             f"{source} holds {images.dtype} values, and pixels must be integers from 0 to 255; "
             "for values from 0 to 1, use np.round(x * 255).astype(np.uint8)"
         )
-    if len(shape) == 3 and shape[2] in (1, 3, 4):
+    if len(shape) == 3 and shape[2] in (1, 3, 4) and shape[1] != shape[2]:
         raise UserError(
             f"{source} has the ambiguous shape {shape}: "
             "use x[None] if it is one image, or x[..., None] if it is several grey ones"

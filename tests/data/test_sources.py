@@ -75,7 +75,7 @@ def test_integer_arrays_are_read_as_they_are(array, tmp_path):
         (IMAGES.astype(int) + 200, "0 to 255"),
         (IMAGES[:0], "no pixels"),
         (np.zeros((2, 4, 4, 4), int), "1 or 3 channels"),
-        (np.zeros((2, 513, 4), np.uint8), "limit is 512"),
+        (np.zeros((2, 513, 5), np.uint8), "limit is 512"),
         (np.array([{}]), "not a whole .npy"),
     ],
 )
