@@ -5,7 +5,7 @@
     python scripts/gpu.py train OUT --minutes=8 [training flags]    go on with a real run; repeat at will
     python scripts/gpu.py score OUT [training flags]    that run's test score, and where rounding costs it bits
 
-With the flags of a tiny model, each also runs on a CPU.
+To try a step on a CPU, give it the flags of a tiny model.
 """
 
 import argparse
