@@ -1,6 +1,7 @@
 """Settings of the whole process, which the commands make before jax starts its devices."""
 
 import ctypes
+import gc
 import importlib.util
 import logging
 import os
@@ -22,6 +23,8 @@ def configure(wanted_platform: str | None = None, deterministic: bool = False) -
     no_plugins = not any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
     if no_plugins or (wanted_platform or os.environ.get("JAX_PLATFORMS")) == "cpu":
         _reuse_freed_memory()
+        _compile_quickly()
+    gc.set_threshold(100_000)  # importing and tracing make millions of objects, nearly all of which stay
 
     import jax
 
@@ -59,6 +62,13 @@ def _unless_orphaned(failure: Any) -> None:
     """After one write of a checkpoint fails, TensorStore prints this for each of the hundreds still pending."""
     if str(failure.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(failure)
+
+
+def _compile_quickly() -> None:
+    """LLVM's higher levels take twice as long, and gain nothing: the time is in libraries' matrix products."""
+    option, flags = "--xla_backend_optimization_level", os.environ.get("XLA_FLAGS", "")
+    if option not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} {option}=1".strip()
 
 
 def _reuse_freed_memory() -> None:

@@ -17,6 +17,7 @@ import numpy as np
 from pixelcnn.config import Settings
 from pixelcnn.data.split import Split
 from pixelcnn.inference import devices, sampling, scoring
+from pixelcnn.model import stages
 from pixelcnn.storage.run_directory import RunDirectory
 from pixelcnn.storage.saved_model import build_network, parameter_shapes
 from pixelcnn.training import initialization, step
@@ -52,7 +53,8 @@ def train_step(settings: Settings) -> Work:
     network, params, images = _subject(settings)
     count = jax.device_count()
     layout = Layout.choose(settings, network, SHAPE, count_parameters(params), count, devices.total_memory())
-    function, state = step.build(network, settings), devices.replicate(TrainState.initial(settings, params))
+    function = step.build(network, settings)
+    state = devices.replicate(stages.arrange(network, TrainState.initial(settings, params)))
     inputs = layout.batch(settings, images, 1), step.Controls.at(settings, 1, 1).for_devices(count)
 
     def work() -> object:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Float, Key, UInt32
+from jaxtyping import Float, Key, UInt32
 
 from pixelcnn.model.precision import Arithmetic
 
@@ -50,15 +50,13 @@ def _from_input(function: Callable[[Array], Array], arithmetic: Arithmetic, x: A
     return wrapped(x)
 
 
-def dropout_masks(
-    keys: Key[Array, " batch"], count: int, shape: tuple[int, ...], rate: float
-) -> list[Bool[Array, "batch *shape"]]:
-    """`count` masks of survivors. An image's masks depend on its own key alone."""
-    if rate == 0.5:  # a fair coin needs one random bit, not 32
-        words = random_words(keys, (count, *shape[:-1], math.ceil(shape[-1] / 32)))
-        return [_unpack(words[:, block], shape[-1]) for block in range(count)]
-    masks = random_words(keys, (count, *shape)) >= jnp.uint32(int(rate * 2**32))
-    return [masks[:, block] for block in range(count)]
+def dropout_masks(keys: Key[Array, " batch"], count: int, shape: tuple[int, ...], rate: float) -> list[Array]:
+    """`count` masks of survivors, for `dropout`. An image's masks depend on its own key alone."""
+    if rate == 0.5:  # a fair coin needs one random bit, so a word serves 32 channels
+        masks = random_words(keys, (count, *shape[:-1], math.ceil(shape[-1] / 32)))
+    else:
+        masks = random_words(keys, (count, *shape)) >= jnp.uint32(int(rate * 2**32))
+    return list(jnp.unstack(masks, axis=1))
 
 
 def random_words(keys: Key[Array, " batch"], shape: tuple[int, ...]) -> UInt32[Array, "batch *shape"]:
@@ -67,12 +65,9 @@ def random_words(keys: Key[Array, " batch"], shape: tuple[int, ...]) -> UInt32[A
     return words.reshape(-1, *shape)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _unpack(words: Array, channels: int) -> Array:
-    bits = (words[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
-    return bits.reshape(*words.shape[:-1], -1)[..., :channels] == 1
-
-
 @functools.partial(jax.jit, static_argnums=2)
 def dropout(x: Array, mask: Array, rate: float) -> Array:
+    if mask.dtype != bool:
+        bits = (mask[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+        mask = bits.reshape(*mask.shape[:-1], -1) == 1
     return jnp.where(mask[..., : x.shape[-1]], x * (1 / (1 - rate)), jnp.zeros_like(x))

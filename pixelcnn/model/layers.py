@@ -32,8 +32,9 @@ class Context:
 
 @jax.jit
 def _kernel(direction: Array, gain: Array) -> Array:
-    squared_norm = jnp.sum(jnp.square(direction), axis=(0, 1, 2))
-    return direction * (gain * lax.rsqrt(jnp.maximum(squared_norm, 1e-12)))
+    """Either may have a leading axis of blocks."""
+    squared_norm = jnp.sum(jnp.square(direction), axis=(-4, -3, -2))
+    return direction * (gain * lax.rsqrt(jnp.maximum(squared_norm, 1e-12)))[..., None, None, None, :]
 
 
 def normalize(params: Mapping[str, Any]) -> Params:

@@ -7,6 +7,7 @@ block of `above`, and it alone reaches the head.
 
 import dataclasses
 import functools
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -114,37 +115,44 @@ class Level(nn.Module):
             x = Downsample(*resampling, name="down")(x, context)
 
         masks = self._masks(x, 2 * spec.blocks + (not coarsest), context)
-        outputs: list[Array] = []
-
-        def block(name: str, x: Array, *skip: Array) -> Array:
-            index = len(outputs)
-            side = [guides[0][index], *skip] if guides else [*skip]
-            arithmetic = spec.policy.arithmetic(resolution, in_block=True)
-            y = GatedBlock(spec, self.window, arithmetic, name=name)(x, side, masks[index], context)
-            # The Flax example's encoder is guided by a block's input, not its output.
-            outputs.append(x if spec.variant == "flax_example" and not skip else y)
-            return y
-
-        skips = [x]
-        for i in range(spec.blocks):
-            skips.append(block(f"encoder_{i}", skips[-1]))
+        sides = [[guide] for guide in guides[0]] if guides else [[] for _ in masks]
+        encoded = [x, *self._stage("encoder", x, sides[: spec.blocks], masks[: spec.blocks], context)]
 
         def detour(coarser: nn.Module, patches: Array, feed: Feed) -> tuple[Array, Guides]:
             return coarser(patches, guides and guides[1:], dataclasses.replace(context, feed=feed))
 
         deeper: Guides = []
         if coarsest:
-            x = skips.pop()
+            *skips, x = encoded
         else:
             coarser = Level(spec, self.window, self.depth + 1, name=RESOLUTIONS[self.depth + 1])
-            x, deeper = context.feed.descend(coarser, skips[-1], self.window, detour)
+            skips, (x, deeper) = encoded, context.feed.descend(coarser, encoded[-1], self.window, detour)
 
-        for i, skip in enumerate(reversed(skips)):
-            x = block(f"decoder_{i}", x, skip)
+        sides = [[*side, skip] for side, skip in zip(sides[spec.blocks :], reversed(skips), strict=True)]
+        decoded = self._stage("decoder", x, sides, masks[spec.blocks :], context)
+        x = Upsample(*resampling, name="up")(decoded[-1], context) if self.depth else decoded[-1]
+        # The Flax example's encoder is guided by a block's input, not its output.
+        own = encoded[:-1] if spec.variant == "flax_example" else encoded[1:]
+        return x, ([] if guides else [own + decoded, *deeper])
 
-        if self.depth:
-            x = Upsample(*resampling, name="up")(x, context)
-        return x, ([] if guides else [outputs, *deeper])
+    @nn.nowrap
+    def _stage(self, name: str, x: Array, sides: list[list[Array]], masks: list[Any], context: Context) -> list[Array]:
+        """The output of each block in a chain. With stacked parameters (see `stages`), the chain is a loop."""
+        arithmetic = self.spec.policy.arithmetic(RESOLUTIONS[self.depth], in_block=True)
+        block = functools.partial(GatedBlock, self.spec, self.window, arithmetic)
+        if not self.has_variable("params", name):
+            outputs = [x]
+            for i, (side, mask) in enumerate(zip(sides, masks, strict=True)):
+                outputs.append(block(name=f"{name}_{i}")(outputs[-1], side, mask, context))
+            return outputs[1:]
+
+        def turn(x: Array, inputs: Any) -> tuple[Array, Array]:
+            params, (side, mask) = inputs
+            y: Any = block(parent=None).apply({"params": params}, x, side, mask, context)
+            return y, y
+
+        inputs = jax.tree.map(lambda *each: jnp.stack(each), *zip(sides, masks, strict=True))
+        return list(jnp.unstack(jax.lax.scan(turn, x, (self.get_variable("params", name), inputs))[1]))
 
     @nn.nowrap
     def _masks(self, x: Array, count: int, context: Context) -> list[Array] | list[None]:

@@ -31,7 +31,8 @@ class Damaged(UserError):
 
 
 def _handler() -> Any:
-    return ocp.PyTreeCheckpointHandler(multiprocessing_options=_THIS_HOST)
+    # Compressing floats saves 7% of the space, and doubles the time to save and to read.
+    return ocp.PyTreeCheckpointHandler(multiprocessing_options=_THIS_HOST, use_compression=False)
 
 
 def read(run: RunDirectory, step: int, items: Iterable[str] = ITEMS) -> dict[str, Flat]:

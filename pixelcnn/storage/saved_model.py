@@ -1,6 +1,7 @@
 """Weights together with all that is needed to use them."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -27,11 +28,16 @@ def build_network(settings: Settings, classes: int, precision: str | Policy | No
 
 def parameter_shapes(network: PixelCNN, channels: int) -> Any:
     """The network's parameters as `ShapeDtypeStruct`s. Nothing is computed."""
-    plain = network.clone(precision=Policy("fp32", "any"))  # the quickest to trace
+    shapes = _shapes(network.clone(precision=Policy("fp32", "any")), channels)  # the quickest to trace
+    return jax.tree.map(lambda x: x, shapes)  # a copy, which the caller may change
+
+
+@functools.cache
+def _shapes(network: PixelCNN, channels: int) -> Any:
     images, labels = np.zeros((1, 1, 1, channels), np.uint8), np.zeros(1, np.int32)
 
     def init() -> Any:
-        return plain.init(jax.random.key(0), images, labels if network.n_classes else None)["params"]
+        return network.init(jax.random.key(0), images, labels if network.n_classes else None)["params"]
 
     return jax.eval_shape(init)
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pixelcnn import console
@@ -10,7 +11,6 @@ from pixelcnn.data.order import epoch_order
 from pixelcnn.data.split import Split
 from pixelcnn.model import PixelCNN
 from pixelcnn.model.layers import INITIAL_STD, Context
-from pixelcnn.model.precision import Policy
 from pixelcnn.training.step import dropout_keys
 
 
@@ -38,13 +38,11 @@ def calibrate(network: PixelCNN, params: Any, images: np.ndarray, labels: Any, s
 
     It runs in float32 whatever the run's precision, so that runs of one seed start from the same weights.
     """
-    plain = network.clone(precision=Policy("fp32", "any"))  # for one pass, the quickest to compile
-
-    @jax.jit
-    def run(params: Any, images: jax.Array, labels: Any, seed: jax.Array) -> Any:
-        # OpenAI initialises with dropout on, and the Flax example with it off.
-        keys = dropout_keys(seed, 0, np.arange(len(images), dtype=np.int32)) if network.variant == "paper" else None
-        context = Context(one_hot=plain.one_hot(labels), dropout_keys=keys, calibrate=True)
-        return plain.apply({"params": params}, images, context, method=PixelCNN.run, mutable="params")[1]
-
-    return jax.device_get(run(params, images, labels, np.int32(seed))["params"])
+    plain = network.clone(precision="fp32")
+    places = np.arange(len(images), dtype=np.int32)
+    # OpenAI initialises with dropout on, and the Flax example with it off.
+    keys = dropout_keys(np.int32(seed), 0, places) if network.variant == "paper" else None
+    context = Context(one_hot=plain.one_hot(labels), dropout_keys=keys, calibrate=True)
+    # Not under jit: the layers have few shapes, so their pieces compile in a fraction of the whole's time.
+    _, changed = plain.apply({"params": params}, jnp.asarray(images), context, method=PixelCNN.run, mutable="params")
+    return jax.device_get(changed["params"])

@@ -1,8 +1,10 @@
 """The training loop."""
 
 import collections
+import concurrent.futures
 import contextlib
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,6 +14,7 @@ from pixelcnn import console, runtime
 from pixelcnn.config import Settings
 from pixelcnn.errors import Diverged, Stopped
 from pixelcnn.inference import devices
+from pixelcnn.model import stages
 from pixelcnn.storage.run_directory import RunDirectory
 from pixelcnn.training import divergence, hosts, optimizer, resume
 from pixelcnn.training.evaluation import Evaluator, Interrupted
@@ -19,8 +22,10 @@ from pixelcnn.training.job import Job
 from pixelcnn.training.recorder import Recorder
 from pixelcnn.training.signals import StopRequest
 from pixelcnn.training.state import TrainState
-from pixelcnn.training.step import Batch, Controls, Report, build
+from pixelcnn.training.step import Batch, Controls, Report, build, lower
 from pixelcnn.training.timing import Profiler, Speedometer
+
+StepFunction = Callable[..., tuple[TrainState, Report]]
 
 _PER_HOST = ("process_id", "coordinator", "workdir", "dataset", "data_dir", "init_from")
 
@@ -38,13 +43,15 @@ def train(settings: Settings, stop: StopRequest) -> RunDirectory:
     with contextlib.ExitStack() as stack:
         hosts.on_leader(lambda: stack.enter_context(run.locked()))
         hosts.require_shared_storage(run.path)
-        step, state = _starting_point(job, run)
+        stored = hosts.on_leader(lambda: resume.require_same_run(job, run))
+        train_step = stack.enter_context(_compiling(job, run))
+        step, state = _starting_point(job, run, stored or {})
         if step > job.total_steps:
             console.say(f"That is past step {job.total_steps:,}, so there is nothing to do.")
             return run
         stop.at_once = False
         _leave_if_asked(stop)
-        _Loop(job, stack.enter_context(Recorder(job, run, step)), stop, state).run(step)
+        _Loop(job, train_step, stack.enter_context(Recorder(job, run, step)), stop, state).run(step)
     return run
 
 
@@ -53,16 +60,31 @@ def _leave_if_asked(stop: StopRequest) -> None:
         raise Stopped("Stopped before training began.")
 
 
-def _starting_point(job: Job, run: RunDirectory) -> tuple[int, TrainState]:
+@contextlib.contextmanager
+def _compiling(job: Job, run: RunDirectory) -> Iterator[StepFunction]:
+    """The training step. A lone host with steps to take compiles it while it initialises or reads the state."""
+    if jax.process_count() > 1 or max(run.saved_steps(), default=0) >= job.total_steps:
+        yield build(job.network, job.settings)
+        return
+    arguments = job.network, job.settings, job.data.train.shape, job.layout.microbatch_size, jax.devices()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        compiled = pool.submit(lambda: lower(*arguments).compile())
+        yield lambda *inputs: compiled.result()(*inputs)
+
+
+def _starting_point(job: Job, run: RunDirectory, stored: dict[str, Any]) -> tuple[int, TrainState]:
     template = TrainState.template(job.settings, job.shapes)
-    step, state = hosts.on_leader(lambda: resume.starting_point(job, run, template)) or (0, None)
-    return hosts.gather(step)[0], devices.replicate(hosts.broadcast(state, template))
+    step, state = hosts.on_leader(lambda: resume.starting_point(job, run, stored, template)) or (0, None)
+    state = stages.arrange(job.network, hosts.broadcast(state, template))
+    return hosts.gather(step)[0], devices.replicate(state)
 
 
 class _Loop:
-    def __init__(self, job: Job, recorder: Recorder, stop: StopRequest, state: TrainState) -> None:
+    def __init__(
+        self, job: Job, train_step: StepFunction, recorder: Recorder, stop: StopRequest, state: TrainState
+    ) -> None:
         self.job, self.settings, self.recorder, self.stop, self.state = job, job.settings, recorder, stop, state
-        self.train_step = build(job.network, job.settings)
+        self.train_step = train_step
         self.evaluator = Evaluator(job, stop)
         self.speed = Speedometer(job.settings.batch_size)
 
@@ -128,7 +150,7 @@ class _Loop:
 
     def give_up(self, step: int) -> None:
         console.say("Compiling a search for the first layer that went wrong...")
-        params = devices.to_host(self.state.params)
+        params = stages.unstack(devices.to_host(self.state.params))
         fault = divergence.first_fault(self.job.network, params, self.batch(step), self.settings.seed, step)
         where = next(filter(None, hosts.gather(fault)), "the sum of the gradients")
         self.recorder.divergence(step, where)
@@ -141,7 +163,7 @@ class _Loop:
         return self.job.layout.batch(self.settings, self.job.data.train, step, jax.process_index(), jax.process_count())
 
     def ema(self) -> Any:
-        return devices.to_host(self.state.ema)
+        return stages.unstack(devices.to_host(self.state.ema))
 
     def due(self, step: int, what: str) -> bool:
         every = getattr(self.settings, f"{what}_every_steps")

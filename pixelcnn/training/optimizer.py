@@ -42,7 +42,7 @@ def _in_float32(function: Callable[..., Any]) -> Any:
 
 def _muon(momentum: float) -> optax.GradientTransformation:
     """Each kernel as a matrix of taps and inputs by outputs, with steps the size of Adam's."""
-    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=(0, 1, 2), output_axis=3)
+    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=(-4, -3, -2), output_axis=-1)
     return optax.contrib.muon(
         1.0,
         beta=momentum,
@@ -53,7 +53,7 @@ def _muon(momentum: float) -> optax.GradientTransformation:
 
 def _block_kernels(params: Any) -> Any:
     """Muon is for hidden matrices: not for gains and biases, nor for the stem and head."""
-    return jax.tree.map_with_path(lambda path, x: x.ndim == 4 and path[0].key not in ("stem", "head"), params)
+    return jax.tree.map_with_path(lambda path, x: x.ndim >= 4 and path[0].key not in ("stem", "head"), params)
 
 
 def learning_rate(settings: Settings, step: int, total_steps: int) -> float:

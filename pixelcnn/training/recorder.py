@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pixelcnn.inference import devices
+from pixelcnn.model import stages
 from pixelcnn.storage import checkpoints
 from pixelcnn.storage.metrics import Line
 from pixelcnn.storage.run_directory import RunDirectory
@@ -59,7 +60,7 @@ class Recorder(contextlib.ExitStack):
             self._logbook.sync()
             self._writer.wait()  # the last save is still pruning by the last best step
             self._retention.best = self._logbook.best_step()
-            self._writer.save(step, devices.to_host(state).to_items())
+            self._writer.save(step, stages.unstack(devices.to_host(state)).to_items())
 
         if step != self._saved_step:
             hosts.on_leader(start)

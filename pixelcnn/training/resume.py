@@ -12,11 +12,19 @@ from pixelcnn.training.state import TrainState
 _ENVIRONMENT = ("versions", "commit", "devices", "arithmetic", "microbatch_size")
 
 
-def starting_point(job: Job, run: RunDirectory, template: TrainState) -> tuple[int, TrainState]:
+def require_same_run(job: Job, run: RunDirectory) -> dict[str, Any]:
+    """The record of the run that the job continues. It is empty if there is none."""
+    stored = _stored_record(run)
+    if stored and (changes := _changes(job, run, stored)):
+        raise UserError(
+            f"{run} is a different run: {'; '.join(sorted(changes))}. Restore that, or choose another workdir"
+        )
+    return stored
+
+
+def starting_point(job: Job, run: RunDirectory, stored: dict[str, Any], template: TrainState) -> tuple[int, TrainState]:
     """The last step that is saved whole, and the state after it. Brings the run's records up to date."""
-    record, stored = job.record(), _stored_record(run)
-    if stored:
-        _require_same_run(job, record, run, stored)
+    record = job.record()
     # A milestone stays one, even if the command that resumes the run leaves that setting out.
     record["kept_every"] = sorted({*stored.get("kept_every", []), job.settings.keep_every_steps} - {None})
     step, items, damage = checkpoints.read_newest(run)
@@ -49,12 +57,12 @@ def _stored_record(run: RunDirectory) -> dict[str, Any]:
     return {}
 
 
-def _require_same_run(job: Job, record: dict[str, Any], run: RunDirectory, stored: dict[str, Any]) -> None:
+def _changes(job: Job, run: RunDirectory, stored: dict[str, Any]) -> list[str]:
     was, now = run.settings().defining(), job.settings.defining()
     # Paths differ between machines, so what they hold is compared.
     same = {
-        "dataset": stored["data"]["hash"] == record["data"]["hash"],
-        "init_from": stored["parent"] == record["parent"],
+        "dataset": stored["data"]["hash"] == job.data.facts["hash"],
+        "init_from": stored["parent"] == job.parent,
     }
     changes = [
         f"{name} was {was[name]}, now {now[name]}"
@@ -66,10 +74,7 @@ def _require_same_run(job: Job, record: dict[str, Any], run: RunDirectory, store
             changes.append(f"{name} was {was[name]}, now {now[name]}")
         elif not same[name] and not changes:
             changes.append(f"{name} {now[name]} no longer holds the same content")
-    if changes:
-        raise UserError(
-            f"{run} is a different run: {'; '.join(sorted(changes))}. Restore that, or choose another workdir"
-        )
+    return changes
 
 
 def _history(stored: dict[str, Any], record: dict[str, Any], step: int) -> dict[str, Any]:

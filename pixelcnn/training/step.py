@@ -13,7 +13,7 @@ from jaxtyping import Float, Int, Key, UInt8
 
 from pixelcnn.config import Settings
 from pixelcnn.inference.devices import AXIS
-from pixelcnn.model import PixelCNN, bits_per_dim
+from pixelcnn.model import PixelCNN, bits_per_dim, stages
 from pixelcnn.model.cost import Shape
 from pixelcnn.model.layers import normalize
 from pixelcnn.storage.saved_model import parameter_shapes
@@ -131,7 +131,7 @@ def lower(
     network: PixelCNN, settings: Settings, image_shape: Shape, microbatch_size: int, devices: Sequence[Any]
 ) -> jax.stages.Lowered:
     """The step's program for these devices, from shapes alone. They need not be attached."""
-    state = TrainState.template(settings, parameter_shapes(network, image_shape[2]))
+    state = stages.arrange(network, TrainState.template(settings, parameter_shapes(network, image_shape[2])))
     grid = settings.batch_size // len(devices) // microbatch_size, microbatch_size
     numbers = jax.ShapeDtypeStruct(grid, np.int32)
     batch = Batch(

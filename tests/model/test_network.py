@@ -93,12 +93,17 @@ def test_the_module_works_alone_in_another_loop():
 @pytest.mark.parametrize("rate", [0.5, 0.2])
 def test_dropout_keeps_the_mean_and_draws_each_element_apart(rate):
     keys = jax.random.split(jax.random.key(0), 3)
-    masks = np.array(dropout_masks(keys, 2, (16, 16, 40), rate))
+
+    def dropped(keys):
+        ones = np.ones((len(keys), 16, 16, 40), np.float32)
+        return np.array([dropout(ones, mask, rate) for mask in dropout_masks(keys, 2, ones.shape[1:], rate)])
+
+    masks = dropped(keys) > 0
     assert masks.mean() == pytest.approx(1 - rate, abs=0.01)
-    assert np.mean(dropout(np.ones(masks.shape), masks, rate)) == pytest.approx(1, abs=0.02)
+    assert dropped(keys).mean() == pytest.approx(1, abs=0.02)
     for axis in range(masks.ndim):  # blocks, images, rows, columns, channels
         assert abs(np.corrcoef(masks.ravel(), np.roll(masks, 1, axis).ravel())[0, 1]) < 0.03
-    np.testing.assert_array_equal(np.array(dropout_masks(keys[2:], 2, (16, 16, 40), rate)), masks[:, 2:])
+    np.testing.assert_array_equal(dropped(keys[2:]) > 0, masks[:, 2:])
 
 
 def test_labels_go_with_a_conditional_model_only():

@@ -9,7 +9,7 @@ import pytest
 import pixelcnn
 from pixelcnn.config import Settings
 from pixelcnn.inference import devices
-from pixelcnn.model import PixelCNN, log_likelihood
+from pixelcnn.model import PixelCNN, log_likelihood, stages
 from pixelcnn.storage import foreign, trees
 from pixelcnn.storage.foreign import flax_example, openai
 from pixelcnn.storage.saved_model import parameter_shapes
@@ -86,7 +86,8 @@ def test_initialisation_and_twenty_steps_match_openais(shared):
     # OpenAI's epsilon is inside the root and for summed nats, and its rate decays before the first step too.
     recipe = {"epsilon": 0, "epsilon_root": 1e-8 / nats**2, "learning_rate": 0.001 * 0.999995}
     settings = Settings.of({"batch_size": 4, **recipe})
-    train_step, state = step.build(NETWORK, settings), devices.replicate(TrainState.initial(settings, params))
+    train_step = step.build(NETWORK, settings)
+    state = devices.replicate(stages.arrange(NETWORK, TrainState.initial(settings, params)))
     losses = []
     for number, indices in enumerate(recorded["batch_index"], 1):
         batch = step.Batch(pool[indices].reshape(2, 1, 2, 32, 32, 3), None, np.int32([[[0, 1]], [[2, 3]]]))

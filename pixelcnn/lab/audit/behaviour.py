@@ -6,7 +6,7 @@ import numpy as np
 from pixelcnn import console
 from pixelcnn.inference import devices
 from pixelcnn.lab.audit.subject import BATCH, Check, Subject, relative_error
-from pixelcnn.model import bits_per_dim
+from pixelcnn.model import bits_per_dim, stages
 from pixelcnn.storage import trees
 from pixelcnn.training import step
 from pixelcnn.training.state import TrainState
@@ -17,7 +17,7 @@ _REPEATS = 20
 def step_digests(subject: Subject, repeats: int) -> list[str]:
     """A checksum of the whole state after the same step, each time from the same start."""
     settings, device = subject.settings, [subject.device]
-    start = TrainState.initial(settings, subject.params)
+    start = stages.arrange(subject.network, TrainState.initial(settings, subject.params))
     batch = jax.tree.map(lambda x: x[None, None], subject.batch())
     console.say("Compiling the training step...")
     train_step, digests = step.build(subject.network, settings, device), []
@@ -96,7 +96,7 @@ def compiled_against_op_by_op(subject: Subject) -> Check:
         return step.loss_and_gradient(subject.network, params, batch, np.int32(subject.settings.seed), np.int32(1))
 
     console.say("Compiling the gradient, whole and then one operation at a time...")
-    compiled, params, errors = jax.jit(gradient), jax.device_put(subject.params), {}
+    compiled, params, errors = jax.jit(gradient), jax.device_put(stages.arrange(subject.network, subject.params)), {}
     for name, images in cases.items():
         batch = ordinary._replace(images=images)
         with jax.disable_jit():
