@@ -9,7 +9,7 @@ import numbers
 import re
 import typing
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Final
 
 from ml_collections import ConfigDict
 
@@ -23,6 +23,7 @@ ARCHITECTURE = ("n_resnet", "n_feature", "n_logistic_mix", "variant", "class_con
 
 MAX_IMAGE_SIDE = 512
 MAX_INT = 2**31 - 1  # steps and seeds are 32-bit on the device
+AS_TRAINED: Final = "as trained"  # in place of an image size: the one in the model's own settings
 PUBLISHED_BPD = 2.92
 
 

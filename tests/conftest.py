@@ -16,6 +16,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and subprocesses inherit 
         XLA_FLAGS="--xla_backend_optimization_level=0",  # XLA fuses as usual, and LLVM takes half the time
         JAX_NUM_CPU_DEVICES="2",
         JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+        PYTHONDONTWRITEBYTECODE="",  # or each subprocess would spend seconds compiling its imports
+        PYTHONPYCACHEPREFIX=f"{_scratch}/bytecode",
         PYTHONPATH=str(Path(__file__).parent.parent),
         TFDS_DATA_DIR=f"{_scratch}/tfds",
         # Nothing may look for a cloud.
@@ -37,6 +39,7 @@ import numpy as np
 import pytest
 
 from pixelcnn.cli import main
+from pixelcnn.training import loop
 from tests import support
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -95,7 +98,8 @@ def paired(once, tiny):
 
     def make(path):
         results = support.run_pair(*tiny, f"--workdir={path}")
-        assert [(one.status, "bits/dim" in one.err) for one in results] == [(0, True), (0, False)], results
+        printed = [(one.status, one.out, "bits/dim" in one.err) for one in results]
+        assert printed == [(0, f"{path}\n", True), (0, "", False)], results
 
     return once("paired", make)
 
@@ -105,8 +109,24 @@ def run_copy(unbroken, tmp_path):
     return Path(shutil.copytree(unbroken, tmp_path / "run"))
 
 
+@pytest.fixture(scope="session")
+def _trace_each_step_once():
+    """Runs in this process that differ only in what the step takes as arguments share its program."""
+    programs, real = {}, loop.lower
+
+    def lower(network, settings, *rest):
+        key = repr((network, [getattr(settings, name) for name in support.STEP_CONSTANTS], rest))
+        if key not in programs:
+            programs[key] = real(network, settings, *rest)
+        return programs[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loop, "lower", lower)
+        yield
+
+
 @pytest.fixture
-def cli(capfd):
+def cli(capfd, _trace_each_step_once):
     """Runs a command in this process."""
 
     def run(*arguments):

@@ -34,6 +34,16 @@ TINY = {
     "eval_every_steps": 6,
     "checkpoint_every_steps": 4,
 }
+STEP_CONSTANTS = (
+    "batch_size",
+    "optimizer",
+    "beta1",
+    "beta2",
+    "epsilon",
+    "epsilon_root",
+    "clip_norm",
+    "max_skipped_steps",
+)
 
 
 class Result(NamedTuple):

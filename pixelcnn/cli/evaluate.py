@@ -4,6 +4,7 @@ import argparse
 
 from pixelcnn import runtime
 from pixelcnn.cli import flags
+from pixelcnn.config import AS_TRAINED
 from pixelcnn.errors import UserError
 
 
@@ -41,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.dataset:
         how = arguments.split, arguments.data_dir, arguments.image_size
         images = selection.other_images(saved, arguments.dataset, *how)
-    elif arguments.image_size not in (flags.AS_TRAINED, saved.settings.image_size):
+    elif arguments.image_size not in (AS_TRAINED, saved.settings.image_size):
         raise UserError("--image_size goes with --dataset")
     else:
         images = selection.own_images(saved, arguments.split, arguments.data_dir)

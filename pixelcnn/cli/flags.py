@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from pixelcnn import config
+from pixelcnn.config import AS_TRAINED
 from pixelcnn.errors import UserError
-
-AS_TRAINED = "as trained"
 
 
 class Parser(argparse.ArgumentParser):

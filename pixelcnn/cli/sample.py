@@ -4,6 +4,7 @@ import argparse
 
 from pixelcnn import runtime
 from pixelcnn.cli import flags
+from pixelcnn.config import AS_TRAINED
 from pixelcnn.errors import UserError
 
 _DEFAULT_COUNT = 16
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if (arguments.complete is None) != (arguments.keep_rows is None):
         raise UserError("--complete and --keep_rows go together")
-    if arguments.complete is None and arguments.image_size != flags.AS_TRAINED:
+    if arguments.complete is None and arguments.image_size != AS_TRAINED:
         raise UserError("--image_size goes with --complete: new images have the size that the model was trained on")
     runtime.configure()
 

@@ -21,7 +21,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     if hosts.in_cluster(settings):
         with hosts.joined(settings):
-            print(loop.train(settings, stop))
+            directory = loop.train(settings, stop)
+            if hosts.is_leader():
+                print(directory)
     else:
         stop.exit_at_once()
         print(loop.train(settings, stop))

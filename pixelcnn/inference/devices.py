@@ -1,7 +1,7 @@
 """Moving arrays to and from the local devices, and deciding how many fit."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,10 +10,11 @@ import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pixelcnn import console
+from pixelcnn.data.split import Split
 
 AXIS = "batch"
 
-_CPU_WORKING_SET = 1.5 * 2**30  # larger batches are no faster on a CPU
+_CPU_WORKING_SET = 2 * 2**30  # larger batches are no faster on a CPU
 
 
 def replicate(tree: Any, devices: Sequence[Any] | None = None) -> Any:
@@ -31,10 +32,22 @@ def to_host(tree: Any) -> Any:
     return jax.tree.map(lambda shard: np.array(shard)[0, ...], shards)
 
 
-def shard(array: np.ndarray, devices: int, per_device: int) -> np.ndarray:
-    """(count, ...) to (devices, per_device, ...), padded with zeros."""
-    padding = [(0, devices * per_device - len(array))] + [(0, 0)] * (array.ndim - 1)
-    return np.pad(array, padding).reshape(devices, per_device, *array.shape[1:])
+def batches(split: Split, size: int | None, per_device: int, labelled: bool) -> Iterator[tuple[np.ndarray, Any]]:
+    """The numbers of each batch's images, and its (images, labels, numbers) as (devices, per_device, ...).
+
+    A batch has `size` images, or all that the devices take. Zeros fill the spare places.
+    """
+    count = jax.local_device_count()
+    size = size or count * per_device
+
+    def shard(array: np.ndarray) -> np.ndarray:
+        padding = [(0, count * per_device - len(array))] + [(0, 0)] * (array.ndim - 1)
+        return np.pad(array, padding).reshape(count, per_device, *array.shape[1:])
+
+    for start in range(0, len(split), size):
+        batch = split[start : start + size]
+        numbers = np.arange(start, start + len(batch), dtype=np.int32)
+        yield numbers, jax.tree.map(shard, (batch.images(), batch.labels if labelled else None, numbers))
 
 
 def unshard(array: jax.Array, count: int) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Draws images, a batch at a time."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,18 +18,21 @@ def blank(count: int, shape: tuple[int, int, int], labels: np.ndarray | None) ->
     return Split(lambda indices: np.zeros((len(indices), *shape), np.uint8), shape, np.arange(count), labels)
 
 
+@functools.cache  # checkpoints of one network share the compiled programs
+def _draw(network: PixelCNN) -> Callable[..., jax.Array]:
+    def draw(kernels: Any, given: jax.Array, labels: Any, numbers: jax.Array, how: dict[str, Any]) -> Any:
+        root = jax.random.key(how["seed"], impl="threefry2x32")
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(root, numbers)
+        return decoding.sample(network, kernels, keys, given, how["keep_rows"], labels, how["temperature"])
+
+    return devices.local_pmap(draw, "the sampler")
+
+
 class Sampler:
     """Compiles once for each size of batch and image, whatever the seed, temperature or rows kept."""
 
     def __init__(self, network: PixelCNN) -> None:
         self._network = network
-
-        def draw(kernels: Any, given: jax.Array, labels: Any, numbers: jax.Array, how: dict[str, Any]) -> Any:
-            root = jax.random.key(how["seed"], impl="threefry2x32")
-            keys = jax.vmap(jax.random.fold_in, (None, 0))(root, numbers)
-            return decoding.sample(network, kernels, keys, given, how["keep_rows"], labels, how["temperature"])
-
-        self._draw = devices.local_pmap(draw, "the sampler")
 
     def sample(
         self,
@@ -42,7 +47,6 @@ class Sampler:
         """Draws each given image from `keep_rows` down. Image i's noise depends on the seed and i alone."""
         count, most = jax.local_device_count(), 64 if jax.default_backend() == "cpu" else 256
         each = devices.per_device_batch(len(given), batch_size, cost.sampling_bytes(self._network, given.shape), most)
-        size = batch_size or count * each
         how = {
             "seed": np.int32(seed),
             "keep_rows": np.int32(keep_rows),
@@ -51,11 +55,7 @@ class Sampler:
         how = jax.tree.map(lambda x: np.full(count, x), how)
         images = np.empty((len(given), *given.shape), np.uint8)
         with console.progress("drawing images", len(given)) as advance:
-            for start in range(0, len(given), size):
-                batch = given[start : start + size]
-                numbers = np.arange(start, start + len(batch), dtype=np.int32)
-                inputs = batch.images(), batch.labels if self._network.n_classes else None, numbers
-                inputs = jax.tree.map(lambda x: devices.shard(x, count, each), inputs)
-                images[numbers] = devices.unshard(self._draw(kernels, *inputs, how), len(batch))
-                advance(len(batch))
+            for numbers, inputs in devices.batches(given, batch_size, each, self._network.n_classes > 0):
+                images[numbers] = devices.unshard(_draw(self._network)(kernels, *inputs, how), len(numbers))
+                advance(len(numbers))
         return images

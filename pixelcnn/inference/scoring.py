@@ -2,8 +2,9 @@
 
 import collections
 import dataclasses
+import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -45,38 +46,37 @@ class Scores:
         return float(self.per_image.std(ddof=1) / math.sqrt(count)) if count > 1 else None
 
 
+@functools.cache  # checkpoints of one network share the compiled programs
+def _pixel_bits(network: PixelCNN) -> Callable[..., jax.Array]:
+    def pixel_bits(kernels: Any, images: jax.Array, labels: jax.Array | None) -> jax.Array:
+        outputs: Any = network.apply({"params": kernels}, images, labels)
+        return mixture.pixel_bits(outputs, images, network.variant)
+
+    policy = Policy.of(network.precision)
+    only = f" ({policy.only} only)" if policy.only else ""
+    return devices.local_pmap(pixel_bits, f"scoring in {policy.name}{only}")
+
+
 class Scorer:
     """Compiles once for each size of batch and image."""
 
     def __init__(self, network: PixelCNN) -> None:
         self._network = network
 
-        def pixel_bits(kernels: Any, images: jax.Array, labels: jax.Array | None) -> jax.Array:
-            outputs: Any = network.apply({"params": kernels}, images, labels)
-            return mixture.pixel_bits(outputs, images, network.variant)
-
-        policy = Policy.of(network.precision)
-        only = f" ({policy.only} only)" if policy.only else ""
-        self._pixel_bits = devices.local_pmap(pixel_bits, f"scoring in {policy.name}{only}")
-
     def per_device(self, split: Split, batch_size: int | None = None) -> int:
         return devices.per_device_batch(len(split), batch_size, cost.scoring_bytes(self._network, split.shape), 64)
 
     def batches(self, kernels: Any, split: Split, batch_size: int | None = None) -> Iterator[np.ndarray]:
         """Each pixel's bits/dim, (images, rows, columns), a batch at a time. `kernels` is from `prepare`."""
-        count = jax.local_device_count()
-        each = self.per_device(split, batch_size)
-        size = batch_size or count * each
+        pixel_bits, each = _pixel_bits(self._network), self.per_device(split, batch_size)
         running: collections.deque[tuple[jax.Array, int]] = collections.deque()
         with console.progress("scoring images", len(split)) as advance:
-            for start in range(0, len(split), size):
-                batch = split[start : start + size]
-                inputs = batch.images(), batch.labels if self._network.n_classes else None
-                inputs = jax.tree.map(lambda x: devices.shard(x, count, each), inputs)
-                running.append((self._pixel_bits(kernels, *inputs), len(batch)))
+            for numbers, (images, labels, _) in devices.batches(split, batch_size, each, self._network.n_classes > 0):
+                running.append((pixel_bits(kernels, images, labels), len(numbers)))
                 if len(running) > 1:  # the devices have the next batch before the host waits for this one
-                    yield devices.unshard(*running.popleft())
-                    advance(size)
+                    bits = devices.unshard(*running.popleft())
+                    yield bits
+                    advance(len(bits))
         yield devices.unshard(*running.popleft())
 
     def score(self, kernels: Any, split: Split, batch_size: int | None = None) -> Scores:

@@ -1,11 +1,12 @@
 """Which images a saved model is given: those of its own run, or the user's."""
 
 import dataclasses
-from typing import Literal
+from typing import Any
 
 import numpy as np
 
 from pixelcnn import console
+from pixelcnn.config import AS_TRAINED
 from pixelcnn.data.dataset import Dataset, open_source, require_size
 from pixelcnn.data.split import Split
 from pixelcnn.errors import UserError
@@ -28,15 +29,15 @@ def own_images(model: SavedModel, split: str, data_dir: str | None = None) -> Sp
 
 
 def other_images(
-    model: SavedModel, dataset: str, split: str, data_dir: str | None, image_size: int | Literal["as trained"] | None
+    model: SavedModel, dataset: str, split: str, data_dir: str | None, image_size: Any = AS_TRAINED
 ) -> Split:
     """A split of any data set, or all of one that has no test split."""
     if split == "validation":
         raise UserError("only a model's own data has a validation split: leave out --dataset")
-    size = model.settings.image_size if image_size == "as trained" else image_size
+    size = model.settings.image_size if image_size == AS_TRAINED else image_size
     source = open_source(dataset, data_dir or model.settings.data_dir, size)
     images = source.test if split == "test" and source.test else source.train
-    if image_size != "as trained":
+    if image_size != AS_TRAINED:
         require_size(images, size, dataset)
     return _labelled(model, images, source.classes).with_channels(model.image_shape[2])
 

@@ -34,6 +34,6 @@ def test_folders_that_cannot_be_matched_are_refused(classes, tmp_path):
 def test_arrays_are_not_silently_left_at_their_size(tmp_path):
     np.save(tmp_path / "x.npy", np.zeros((1, 2, 2, 3), np.uint8))
     model = SavedModel(Settings(image_size=8), {"data": {"image_shape": [8, 8, 3]}}, 0, {})
-    assert selection.other_images(model, f"{tmp_path}/x.npy", "test", None, "as trained").shape == (2, 2, 3)
+    assert selection.other_images(model, f"{tmp_path}/x.npy", "test", None).shape == (2, 2, 3)
     with pytest.raises(UserError, match="image files only"):
         selection.other_images(model, f"{tmp_path}/x.npy", "test", None, 8)

@@ -74,30 +74,28 @@ def test_a_disk_that_takes_no_more_stops_the_run_and_harms_nothing(unbroken, run
     assert_same_run(run_copy, unbroken)
 
 
-def test_a_signal_cuts_an_evaluation_short_and_resuming_makes_up_for_it(unbroken, tiny, cli, tmp_path, monkeypatch):
-    def batches(self, *_):
-        signal.raise_signal(signal.SIGINT)
-        yield None
-        raise AssertionError("the evaluation went on")
+def signalled_evaluation(self, *_):
+    signal.raise_signal(signal.SIGINT)
+    yield None
+    raise AssertionError("the evaluation went on")
 
-    with monkeypatch.context() as patch:
-        patch.setattr(scoring.Scorer, "batches", batches)
+
+def signalled_seventh_batch(self, step, real=loop._Loop.batch):
+    if step == 7:
+        signal.raise_signal(signal.SIGTERM)
+    return real(self, step)
+
+
+@pytest.mark.parametrize(
+    ("replacement", "step"),
+    [((scoring.Scorer, "batches", signalled_evaluation), 6), ((loop._Loop, "batch", signalled_seventh_batch), 7)],
+    ids=["in an evaluation", "between steps"],
+)
+def test_a_signal_saves_that_step_and_resuming_makes_up_the_rest(replacement, step, unbroken, tiny, cli, tmp_path):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(*replacement)
         assert cli("train", *tiny, f"--workdir={tmp_path}").status == 75
-    assert saved_steps(tmp_path) == [4, 6]
-    assert cli("train", *tiny, f"--workdir={tmp_path}").status == 0
-    assert_same_run(tmp_path, unbroken)
-
-
-def test_a_signal_between_steps_saves_that_step(unbroken, tiny, cli, tmp_path, monkeypatch):
-    def batch(self, step, real=loop._Loop.batch):
-        if step == 7:
-            signal.raise_signal(signal.SIGTERM)
-        return real(self, step)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(loop._Loop, "batch", batch)
-        assert cli("train", *tiny, f"--workdir={tmp_path}").status == 75
-    assert saved_steps(tmp_path) == [4, 7]
+    assert saved_steps(tmp_path) == [4, step]
     assert cli("train", *tiny, f"--workdir={tmp_path}").status == 0
     assert_same_run(tmp_path, unbroken)
 

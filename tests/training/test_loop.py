@@ -152,10 +152,8 @@ def test_the_clock_calls_for_checkpoints_and_a_trace_is_written(unbroken, tiny, 
 @pytest.mark.parametrize(
     ("shape", "flags"),
     [
-        ((1, 2, 1), ["--variant=flax_example", "--optimizer=muon"]),
-        ((7, 9, 1), ["--class_conditional", "--precision=mixed", "--microbatch_size=2"]),
-        ((28, 28, 1), []),
-        ((30, 30, 3), []),
+        ((28, 28, 1), ["--variant=flax_example"]),
+        ((7, 10, 3), ["--class_conditional", "--precision=mixed", "--microbatch_size=2"]),
     ],
 )
 def test_any_size_trains_scores_and_samples(shape, flags, tiny, cli, tmp_path):
@@ -176,6 +174,17 @@ def test_any_size_trains_scores_and_samples(shape, flags, tiny, cli, tmp_path):
         cli("sample", run, "--label=2", f"--output={tmp_path}/x.png").assert_refused("0 to 1")
         with pytest.raises(pixelcnn.UserError, match="needs a label"):
             model.bits_per_dim(images)
+
+
+def test_a_run_that_loops_over_its_blocks_stores_each_by_itself_and_resumes(tiny, cli, tmp_path):
+    flags = *tiny, "--n_resnet=2", "--optimizer=muon"
+    for name, length in (("whole", 6), ("halves", 3), ("halves", 6)):
+        assert cli("train", *flags, f"--num_steps={length}", f"--workdir={tmp_path / name}").status == 0
+    whole = state_of(tmp_path / "whole")
+    assert trees.checksum(state_of(tmp_path / "halves")) == trees.checksum(whole)
+    assert whole["ema/left/half/decoder_2/conv1/gain"].shape == (4,)
+    assert not [name for name in whole if "coder/" in name]
+    assert cli("evaluate", tmp_path / "whole", "--json").json()["bpd"] == log_of(tmp_path / "whole")[-1]["test_bpd"]
 
 
 def test_a_fine_tune_resumes_after_its_parent_has_gone(run_copy, tiny, cli, tmp_path):

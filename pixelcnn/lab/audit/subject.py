@@ -81,7 +81,7 @@ class Subject:
             saved = open_model(request.model, request.weights, request.step)
             saved = dataclasses.replace(saved, settings=saved.settings.replace(image_size=settings.image_size))
             if request.dataset:
-                images = selection.other_images(saved, request.dataset, "test", settings.data_dir, "as trained")
+                images = selection.other_images(saved, request.dataset, "test", settings.data_dir)
             else:
                 images = selection.own_images(saved, "test", settings.data_dir)
             selection.require_labels(saved, images)
