@@ -4,6 +4,8 @@
 
 A peer is a command whose last word of output is its time in seconds. Its {task} is train (a step, dropout
 on), score (a forward pass and loss) or launch (start to first step, less the step). It may print nan.
+
+This is for CPUs: its processes would compete for an accelerator, which is what gpu.py is for.
 """
 
 import argparse
@@ -40,7 +42,8 @@ def timer(work: workloads.Work, repeats: int = 3) -> Timer:
 
 
 def flags(settings: Settings) -> list[str]:
-    return [f"--{name}={getattr(settings, name)}" for name in ("n_resnet", "n_feature", "n_logistic_mix", "batch_size")]
+    names = "n_resnet", "n_feature", "n_logistic_mix", "batch_size"
+    return ["--platform=cpu", *(f"--{name}={getattr(settings, name)}" for name in names)]
 
 
 class Benchmark:
@@ -97,7 +100,7 @@ class Benchmark:
         command = "train", *flags(self._large), f"--dataset={self._dataset}", "--log_every_steps=1", f"--workdir={run}"
         for name in ("cold", "restart"):
             done = len(metrics.read(RunDirectory(run).metrics_file))
-            watched = watch(*command, stop_at="images/s", JAX_COMPILATION_CACHE_DIR=cache)
+            watched = watch(*command, stop_at="images/s", XDG_CACHE_HOME=cache)
             speed = metrics.read(RunDirectory(run).metrics_file)[done]["images_per_second"]
             times[name], peak = watched.when("images/s") - self._large.batch_size / speed, max(peak, watched.peak_bytes)
         times |= {
@@ -155,7 +158,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"unknown row {min(unknown)}")
-    runtime.configure()
+    runtime.configure("cpu")
     peers = {name: command for name, _, command in (peer.partition("=") for peer in options.peer)}
     results: dict[str, Any] = {"device": jax.devices()[0].device_kind, "cores": os.cpu_count(), "jax": jax.__version__}
     with tempfile.TemporaryDirectory() as scratch:

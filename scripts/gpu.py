@@ -1,18 +1,19 @@
-"""What to measure on an accelerator, in order of worth. Each step writes one JSON file.
+"""What to measure on an accelerator, in order of worth. Each step adds to one JSON file as it goes.
 
-    python scripts/gpu.py runs  OUT [training flags]    train, resume, evaluate, sample and audit at each precision
+    python scripts/gpu.py runs  OUT [training flags]    train, resume, evaluate and sample at each precision; audit
     python scripts/gpu.py speed OUT [training flags]    images/s, peak memory and compile time; then sampling
     python scripts/gpu.py train OUT --minutes=8 [training flags]    go on with a real run; repeat at will
-    python scripts/gpu.py score OUT [training flags]    that run's test score, and where rounding costs it bits
+    python scripts/gpu.py score OUT [--data_dir=DIR]    that run's test score, and where rounding costs it bits
 
-To try a step on a CPU, give it the flags of a tiny model.
+The audit and the real run use the first of --precisions. To try a step on a CPU, give it the flags of a tiny model.
 """
 
 import argparse
 import concurrent.futures
 import json
 import multiprocessing
-import statistics
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,13 @@ from pixelcnn import files, runtime
 from pixelcnn.cli import settings as settings_flags
 from pixelcnn.cli.flags import Parser
 from pixelcnn.config import Settings
+from pixelcnn.errors import brief
 from pixelcnn.storage import metrics
 from pixelcnn.storage.run_directory import RunDirectory
+
+Results = Iterator[tuple[str, Any]]
+
+_STEPS_TIMED = 5
 
 
 def attempt(*arguments: object) -> dict[str, Any]:
@@ -34,26 +40,25 @@ def attempt(*arguments: object) -> dict[str, Any]:
     return {"status": done.status, "seconds": done.seconds, "result": result, "log": [x for _, x in done.lines[-3:]]}
 
 
-def runs(options: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
-    results: dict[str, Any] = {}
+def runs(options: argparse.Namespace, flags: list[str]) -> Results:
     for name in options.precisions:
-        run = options.out / f"runs-{name}"
-        train = "train", *flags, f"--precision={name}", "--eval_examples=64", f"--workdir={run}"
-        results[name] = {
-            "train": attempt(*train, "--num_steps=2"),
-            "resume": attempt(*train, "--num_steps=4"),
-            "evaluate": attempt("evaluate", run, "--json"),
-            "sample": attempt("sample", run, f"--output={run}/sample.png"),
-        }
+        with tempfile.TemporaryDirectory() as run:
+            train = "train", *flags, f"--precision={name}", "--eval_examples=64", f"--workdir={run}"
+            train += ("--schedule=exponential",)  # the one that lets a run be made longer
+            yield f"{name} train", attempt(*train, "--num_steps=2")
+            yield f"{name} resume", attempt(*train, "--num_steps=4")
+            yield f"{name} evaluate", attempt("evaluate", run, "--json")
+            yield f"{name} sample", attempt("sample", run, f"--output={options.out}/{name}.png")
     if options.audit:  # which also finds whether --deterministic repeats bit for bit
-        results["audit"] = attempt("audit", *flags, f"--precision={options.precisions[0]}", "--deterministic", "--json")
-    return results
+        yield "audit", attempt("audit", *flags, f"--precision={options.precisions[0]}", "--deterministic", "--json")
 
 
 def measure(task: str, settings: Settings) -> dict[str, Any]:
     runtime.configure(settings.platform, settings.deterministic)
-    work = getattr(workloads, task)(settings)
-    first, usual = seconds(work), statistics.median(seconds(work) for _ in range(5))
+    jax.config.update("jax_enable_compilation_cache", False)
+    work, count = getattr(workloads, task)(settings), _STEPS_TIMED if task == "train_step" else 1
+    first = seconds(work)
+    usual = seconds(lambda: [work() for _ in range(count)]) / count  # with no wait between steps, as in a run
     return {
         "device": jax.devices()[0].device_kind,
         "images_per_second": settings.batch_size / usual,
@@ -62,7 +67,7 @@ def measure(task: str, settings: Settings) -> dict[str, Any]:
     }
 
 
-def speed(options: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
+def speed(options: argparse.Namespace, flags: list[str]) -> Results:
     parser = Parser()
     settings_flags.add_arguments(parser)
     settings = settings_flags.resolve(parser.parse(flags))
@@ -70,22 +75,26 @@ def speed(options: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
     tasks = {name: ("train_step", settings.replace(precision=name)) for name in options.precisions}
     tasks["deterministic"] = "train_step", first.replace(deterministic=True)
     tasks["sampling"] = "sample", first.replace(batch_size=256)
-    # A process for each, so that each has its own peak of memory.
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        return {name: pool.submit(measure, *task).result() for name, task in tasks.items()}
+    for name, task in tasks.items():
+        # A process for each, so that each has its own peak of memory, and a failure ends only that one.
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            done = pool.submit(measure, *task)
+        yield name, {"error": brief(error)} if (error := done.exception()) else done.result()
 
 
-def train(options: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
+def train(options: argparse.Namespace, flags: list[str]) -> Results:
     run = RunDirectory(options.out / "run")
     done = watch(
         "train", f"--precision={options.precisions[0]}", *flags, f"--workdir={run}", stop_after=60 * options.minutes
     )
-    return {"status": done.status, "log": [x for _, x in done.lines[-3:]], "curve": metrics.read(run.metrics_file)}
+    yield "train", {"status": done.status, "log": [x for _, x in done.lines[-3:]]}
+    yield "curve", metrics.read(run.metrics_file)
 
 
-def score(options: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
-    results = {"evaluate": attempt("evaluate", options.out / "run", "--eval_examples=all", "--json")}
-    return results | ({"audit": attempt("audit", options.out / "run", "--json")} if options.audit else {})
+def score(options: argparse.Namespace, flags: list[str]) -> Results:
+    yield "evaluate", attempt("evaluate", options.out / "run", *flags, "--eval_examples=all", "--json")
+    if options.audit:
+        yield "audit", attempt("audit", options.out / "run", *flags, "--deterministic", "--json")
 
 
 def main() -> None:
@@ -100,7 +109,10 @@ def main() -> None:
     parser.add_argument("--audit", action=argparse.BooleanOptionalAction, default=True)
     options, flags = parser.parse_known_args()
     output = options.out / f"{options.step}.json"
-    files.write_json(output, steps[options.step](options, flags))
+    results = files.read_json(output) if output.exists() else {}
+    for name, result in steps[options.step](options, flags):
+        results[name] = result
+        files.write_json(output, results)
     print(output)
 
 

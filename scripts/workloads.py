@@ -1,11 +1,12 @@
 """The work that `benchmark.py` and `gpu.py` time. Each function gives a call that does it once."""
 
+import contextlib
 import dataclasses
 import os
-import signal
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import psutil
 
 from pixelcnn.config import Settings
 from pixelcnn.data.split import Split
@@ -132,12 +134,19 @@ def watch(*arguments: object, stop_at: str | None = None, stop_after: float | No
     start, lines = time.perf_counter(), []
     command = [sys.executable, "-m", "pixelcnn", *map(str, arguments)]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=os.environ | env)
+    peak = 0
+
+    def measure() -> None:  # the kernel's own figure for a child would start from this process's peak
+        nonlocal peak
+        with contextlib.suppress(psutil.Error):
+            while process.poll() is None:
+                peak = max(peak, psutil.Process(process.pid).memory_info().rss)
+                time.sleep(0.2)
+
+    threading.Thread(target=measure, daemon=True).start()
     for line in process.stderr or ():
         lines.append((time.perf_counter() - start, line))
         if (stop_at and stop_at in line) or (stop_after and lines[-1][0] > stop_after):
-            os.kill(process.pid, signal.SIGTERM)
+            process.terminate()
     output = "".join(process.stdout or ())
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Watched(lines, process.returncode, time.perf_counter() - start, peak, output)
+    return Watched(lines, process.wait(), time.perf_counter() - start, peak, output)
