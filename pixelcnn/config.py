@@ -210,7 +210,8 @@ def check(name: str, value: Any) -> Any:
 def parse(name: str, text: str) -> Any:
     """A setting's value from the text of a flag."""
     wanted, word = kind(name), text.strip().lower()
-    if type(None) in _TYPES[name] and word in ("none", "", "any" if name == "platform" else "all"):
+    no_limit = word == "any" if name == "platform" else word == "all" and wanted is not str  # a folder may be `all`
+    if type(None) in _TYPES[name] and (no_limit or word in ("none", "")):
         return None
     if wanted is bool:
         truth = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}

@@ -15,7 +15,7 @@ from pixelcnn.errors import UserError, brief
 _CACHE_BYTES = 2 * 2**30
 
 
-def configure(wanted_platform: str | None = None, deterministic: bool = False) -> None:
+def configure(wanted_platform: str | None = None, deterministic: bool = False, cross_compiles: bool = False) -> None:
     if deterministic:
         # Autotuning picks kernels by their timing, so it would differ from one start to the next.
         flags = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
@@ -23,7 +23,8 @@ def configure(wanted_platform: str | None = None, deterministic: bool = False) -
     no_plugins = not any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
     if no_plugins or (wanted_platform or os.environ.get("JAX_PLATFORMS")) == "cpu":
         _reuse_freed_memory()
-        _compile_quickly()
+        if not cross_compiles:
+            _compile_quickly()
     gc.set_threshold(100_000)  # importing and tracing make millions of objects, nearly all of which stay
 
     import jax
@@ -34,11 +35,16 @@ def configure(wanted_platform: str | None = None, deterministic: bool = False) -
     sys.unraisablehook = _unless_orphaned
     if wanted_platform == "cpu":
         jax.config.update("jax_platforms", "cpu")
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "pixelcnn" / "xla"))
-        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    cache = {
+        "jax_compilation_cache_dir": str(home / "pixelcnn" / "xla"),
+        # A folder of the user's may hold other programs' entries, which are not ours to evict.
+        "jax_compilation_cache_max_size": -1 if "JAX_COMPILATION_CACHE_DIR" in os.environ else _CACHE_BYTES,
+        "jax_persistent_cache_min_compile_time_secs": 0.3,
+    }
+    for option, value in cache.items():
+        if option.upper() not in os.environ:
+            jax.config.update(option, value)
 
 
 def devices(wanted_platform: str | None = None) -> list[Any]:

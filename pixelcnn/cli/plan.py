@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     settings = settings_flags.resolve(arguments)
-    runtime.configure("cpu" if arguments.topology else settings.platform)
+    runtime.configure("cpu" if arguments.topology else settings.platform, cross_compiles=bool(arguments.topology))
 
     from pixelcnn.lab.plan import plan
 

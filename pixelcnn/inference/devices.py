@@ -18,7 +18,10 @@ _CPU_WORKING_SET = 2 * 2**30  # larger batches are no faster on a CPU
 
 
 def replicate(tree: Any, devices: Sequence[Any] | None = None) -> Any:
-    """A copy on each device, laid out as `pmap` lays out its results, so that it compiles once."""
+    """A copy on each device, laid out as `pmap` lays out its results, so that it compiles once.
+
+    `flax.jax_utils.replicate` would first make a host copy for each device.
+    """
     devices = devices or jax.local_devices()
     sharding = NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec(AXIS))
     return jax.device_put(jax.tree.map(lambda x: np.broadcast_to(x, (len(devices), *np.shape(x))), tree), sharding)

@@ -18,7 +18,7 @@ def blank(count: int, shape: tuple[int, int, int], labels: np.ndarray | None) ->
     return Split(lambda indices: np.zeros((len(indices), *shape), np.uint8), shape, np.arange(count), labels)
 
 
-@functools.cache  # checkpoints of one network share the compiled programs
+@functools.lru_cache(maxsize=4)  # checkpoints of one network share the compiled programs
 def _draw(network: PixelCNN) -> Callable[..., jax.Array]:
     def draw(kernels: Any, given: jax.Array, labels: Any, numbers: jax.Array, how: dict[str, Any]) -> Any:
         root = jax.random.key(how["seed"], impl="threefry2x32")

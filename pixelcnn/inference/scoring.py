@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from clu import metrics
 
 from pixelcnn import console
 from pixelcnn.data.split import Split
@@ -26,7 +25,7 @@ def prepare(params: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Scores:
-    """Bits/dim, in float64."""
+    """Bits/dim, in float64, so that the last digits do not depend on the batch size."""
 
     per_image: np.ndarray
 
@@ -37,8 +36,7 @@ class Scores:
 
     @property
     def mean(self) -> float:
-        # clu would total in float32, and the last digits would then depend on the batch size.
-        return float(metrics.Average(total=self.per_image.sum(), count=len(self.per_image)).compute())
+        return float(self.per_image.mean())
 
     @property
     def stderr(self) -> float | None:
@@ -46,7 +44,7 @@ class Scores:
         return float(self.per_image.std(ddof=1) / math.sqrt(count)) if count > 1 else None
 
 
-@functools.cache  # checkpoints of one network share the compiled programs
+@functools.lru_cache(maxsize=4)  # checkpoints of one network share the compiled programs
 def _pixel_bits(network: PixelCNN) -> Callable[..., jax.Array]:
     def pixel_bits(kernels: Any, images: jax.Array, labels: jax.Array | None) -> jax.Array:
         outputs: Any = network.apply({"params": kernels}, images, labels)

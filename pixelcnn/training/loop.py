@@ -4,7 +4,6 @@ import collections
 import concurrent.futures
 import contextlib
 import math
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -25,8 +24,7 @@ from pixelcnn.training.state import TrainState
 from pixelcnn.training.step import Batch, Controls, Report, build, lower
 from pixelcnn.training.timing import Profiler, Speedometer
 
-StepFunction = Callable[..., tuple[TrainState, Report]]
-
+_COMPILING = "Compiling the training step..."
 _PER_HOST = ("process_id", "coordinator", "workdir", "dataset", "data_dir", "init_from")
 
 
@@ -44,14 +42,17 @@ def train(settings: Settings, stop: StopRequest) -> RunDirectory:
         hosts.on_leader(lambda: stack.enter_context(run.locked()))
         hosts.require_shared_storage(run.path)
         stored = hosts.on_leader(lambda: resume.require_same_run(job, run))
-        train_step = stack.enter_context(_compiling(job, run))
+        compiling = _compile_in_background(job, run)
         step, state = _starting_point(job, run, stored or {})
         if step > job.total_steps:
             console.say(f"That is past step {job.total_steps:,}, so there is nothing to do.")
             return run
+        if compiling:
+            console.say(_COMPILING)
+        compiled = compiling.result() if compiling else None
         stop.at_once = False
         _leave_if_asked(stop)
-        _Loop(job, train_step, stack.enter_context(Recorder(job, run, step)), stop, state).run(step)
+        _Loop(job, compiled, stack.enter_context(Recorder(job, run, step)), stop, state).run(step)
     return run
 
 
@@ -60,16 +61,15 @@ def _leave_if_asked(stop: StopRequest) -> None:
         raise Stopped("Stopped before training began.")
 
 
-@contextlib.contextmanager
-def _compiling(job: Job, run: RunDirectory) -> Iterator[StepFunction]:
-    """The training step. A lone host with steps to take compiles it while it initialises or reads the state."""
+def _compile_in_background(job: Job, run: RunDirectory) -> concurrent.futures.Future[jax.stages.Compiled] | None:
+    """A lone host with steps to take compiles the step while it initialises or reads the state."""
     if jax.process_count() > 1 or max(run.saved_steps(), default=0) >= job.total_steps:
-        yield build(job.network, job.settings)
-        return
+        return None
     arguments = job.network, job.settings, job.data.train.shape, job.layout.microbatch_size, jax.devices()
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        compiled = pool.submit(lambda: lower(*arguments).compile())
-        yield lambda *inputs: compiled.result()(*inputs)
+    pool = concurrent.futures.ThreadPoolExecutor(1)
+    compiling = pool.submit(lambda: lower(*arguments).compile())
+    pool.shutdown(wait=False)  # an error meanwhile is reported at once
+    return compiling
 
 
 def _starting_point(job: Job, run: RunDirectory, stored: dict[str, Any]) -> tuple[int, TrainState]:
@@ -81,10 +81,10 @@ def _starting_point(job: Job, run: RunDirectory, stored: dict[str, Any]) -> tupl
 
 class _Loop:
     def __init__(
-        self, job: Job, train_step: StepFunction, recorder: Recorder, stop: StopRequest, state: TrainState
+        self, job: Job, compiled: jax.stages.Compiled | None, recorder: Recorder, stop: StopRequest, state: TrainState
     ) -> None:
         self.job, self.settings, self.recorder, self.stop, self.state = job, job.settings, recorder, stop, state
-        self.train_step = train_step
+        self.compiled, self.train_step = bool(compiled), compiled or build(job.network, job.settings)
         self.evaluator = Evaluator(job, stop)
         self.speed = Speedometer(job.settings.batch_size)
 
@@ -112,9 +112,10 @@ class _Loop:
         """Hands a step to the devices, and does not wait for it."""
         batch, votes = self.batch(step), (self.stop.requested, self.recorder.overdue())
         controls = Controls.at(self.settings, step, self.job.total_steps, self.due(step, "log"), votes)
-        if first:
-            console.say("Compiling the training step...")
-        with self.speed.excluding() if first else contextlib.nullcontext():
+        compiles = first and not self.compiled
+        if compiles:
+            console.say(_COMPILING)
+        with self.speed.excluding() if compiles else contextlib.nullcontext():
             self.state, report = self.train_step(self.state, batch, controls.for_devices(jax.local_device_count()))
         return report
 

@@ -42,6 +42,10 @@ def starting_point(job: Job, run: RunDirectory, stored: dict[str, Any], template
     state = template.filled(items, run.checkpoints / str(step))
     if step <= job.total_steps:
         run.describe(job.settings, record | _history(stored, record, step))
+    if (size := stored["microbatch_size"]) != record["microbatch_size"] and stored["devices"] == record["devices"]:
+        console.warn(
+            f"this run had --microbatch_size={size}; with {record['microbatch_size']} it will round differently"
+        )
     console.say(f"Resuming from step {step:,}.")
     return step, state
 

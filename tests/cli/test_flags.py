@@ -93,6 +93,11 @@ def test_a_preset_imports_only_the_config_and_survives_a_sweeps_command_line(nam
     assert parse(*sweep.command(preset)[4:]) == preset
 
 
+def test_all_lifts_a_limit_but_is_a_folders_name():
+    found = parse("--eval_examples=all", "--data_dir=all", "--platform=any")
+    assert (found.eval_examples, found.data_dir, found.platform) == (None, "all", None)
+
+
 def test_the_default_folder_follows_what_defines_a_run():
     folder = Settings().default_workdir()
     assert parse("--num_steps=5", "--log_every_steps=1", "--microbatch_size=2").default_workdir() == folder

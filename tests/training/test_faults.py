@@ -1,5 +1,6 @@
 """Signals, damage and full disks."""
 
+import json
 import os
 import resource
 import shutil
@@ -10,7 +11,7 @@ import pytest
 from pixelcnn.inference import scoring
 from pixelcnn.storage.run_directory import RunDirectory
 from pixelcnn.training import loop
-from tests.support import assert_same_run, finish, log_of, saved_steps, start, succeed, wait_for
+from tests.support import assert_same_run, finish, log_of, saved_steps, start, wait_for
 
 
 def flip_bits(folder):
@@ -100,15 +101,21 @@ def test_a_signal_saves_that_step_and_resuming_makes_up_the_rest(replacement, st
     assert_same_run(tmp_path, unbroken)
 
 
-def test_signals_during_the_compiles_stop_a_real_process(unbroken, tiny, tmp_path):
-    for phase, number in (("initialisation", signal.SIGINT), ("the training step", signal.SIGTERM)):
+def test_signals_stop_a_real_process_before_and_after_its_first_step(unbroken, tiny, cli, tmp_path):
+    for phase, number, saves in (("initialisation", signal.SIGINT, False), ("step 3", signal.SIGTERM, True)):
         process = start("train", *tiny, f"--workdir={tmp_path}")
         wait_for(process, phase)
         process.stderr.close()  # as when Ctrl-C also ends the `tee` that it writes to
         process.send_signal(number)
-        assert process.wait(timeout=400) == 75
-    assert "Resuming from step 1" in succeed("train", *tiny, f"--workdir={tmp_path}").err
+        assert (process.wait(timeout=400), bool(saved_steps(tmp_path))) == (75, saves)
+    assert "Resuming from step" in cli("train", *tiny, f"--workdir={tmp_path}").err
     assert_same_run(tmp_path, unbroken)
+
+
+def test_resuming_at_another_microbatch_size_is_pointed_out(run_copy, tiny, cli):
+    record = json.loads((run_copy / "run.json").read_text())
+    (run_copy / "run.json").write_text(json.dumps(record | {"microbatch_size": 2}))
+    assert "--microbatch_size=2" in cli("train", *tiny, f"--workdir={run_copy}").err
 
 
 def test_a_fault_of_the_disk_is_not_taken_for_damage(run_copy, tiny, cli, monkeypatch):

@@ -1,3 +1,4 @@
+import collections
 import functools
 
 import jax
@@ -169,6 +170,20 @@ def test_every_product_lowered_for_an_accelerator_carries_the_precision(platform
     assert "callback" not in text  # nothing waits for the host
     if precision == "mixed":  # three stem layers with no input gradient, the head, and eight resampling layers
         assert sum(one.arithmetic == "fp32" for one in products) <= 3 * 2 + 3 + 8 * 3
+
+
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+def test_mixed_keeps_the_blocks_activations_in_bfloat16(platform):
+    def kept(blocks):
+        """The types of the image-shaped arrays that wait for the backward pass."""
+        network = build_network(SETTINGS.replace(n_resnet=blocks), 0, Policy("mixed", platform))
+        forward = functools.partial(network.apply, images=IMAGES)
+        _, backward = jax.eval_shape(lambda p: jax.vjp(forward, {"params": p}), parameter_shapes(network, 3))
+        return collections.Counter(
+            x.dtype.name for x in jax.tree.leaves(backward) if x.shape[:1] == (8,) and x.ndim == 4
+        )
+
+    assert set(kept(2) - kept(1)) == {"bfloat16"}
 
 
 @pytest.mark.parametrize(

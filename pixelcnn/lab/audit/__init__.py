@@ -15,11 +15,9 @@ from pixelcnn.storage.models import open_model
 
 def audit(request: Request) -> Iterator[Check]:
     """The checks, as each is done."""
-    if request.model and request.step is None:  # a run that is training may save again meanwhile
-        request = dataclasses.replace(request, step=open_model(request.model, request.weights).step)
     # First, because a TPU admits one process at a time, and a GPU's memory goes to the first to ask.
     console.say("Taking a step in another process...")
-    elsewhere = _in_new_process(request.settings, _digest, request)
+    request, elsewhere = _in_new_process(request.settings, _pin_and_step, request)
     console.say("Comparing one device with several...")
     yield _in_new_process(request.settings, scaling.check_with_spare_devices, request.settings)
 
@@ -34,8 +32,11 @@ def audit(request: Request) -> Iterator[Check]:
         yield rounding.check(subject)
 
 
-def _digest(request: Request) -> str:
-    return behaviour.step_digests(Subject.open(request), 1)[0]
+def _pin_and_step(request: Request) -> tuple[Request, str]:
+    """The request with a fixed checkpoint, since a run may save again meanwhile, and the digest of a step from it."""
+    if request.model and request.step is None:  # reading a checkpoint starts the devices, so the parent must not
+        request = dataclasses.replace(request, step=open_model(request.model, request.weights).step)
+    return request, behaviour.step_digests(Subject.open(request), 1)[0]
 
 
 def _in_new_process(settings: Settings, function: Callable[..., Any], *arguments: Any) -> Any:
