@@ -1,4 +1,5 @@
 import ast
+import os
 import re
 import subprocess
 import sys
@@ -95,7 +96,7 @@ def test_a_preset_imports_only_the_config_and_survives_a_sweeps_command_line(nam
 
 def test_all_lifts_a_limit_but_is_a_folders_name():
     found = parse("--eval_examples=all", "--data_dir=all", "--platform=any")
-    assert (found.eval_examples, found.data_dir, found.platform) == (None, "all", None)
+    assert (found.eval_examples, found.data_dir, found.platform) == (None, os.path.abspath("all"), None)
 
 
 def test_the_default_folder_follows_what_defines_a_run():
