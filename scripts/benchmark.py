@@ -123,7 +123,7 @@ class Benchmark:
         return self._race({"1 device": lambda: run("1"), "8 devices": lambda: run("8")})
 
     def _real_run(self, images: int) -> dict[str, float]:
-        """200 steps of the small model, which are quick, so that all else shows. It saves once on the way."""
+        """100 steps of the small model, which are quick, so that all else shows. It saves once on the way."""
         path, run = self._scratch / f"{images}.npy", self._scratch / f"run-{images}"
         array = np.lib.format.open_memmap(path, "w+", np.uint8, (images, *workloads.SHAPE))
         for start in range(0, images, 10_000):
@@ -132,9 +132,9 @@ class Benchmark:
             )
         array.flush()
         del array
-        cadence = "--num_steps=210", "--log_every_steps=10", "--checkpoint_every_steps=100", "--eval_examples=16"
+        cadence = "--num_steps=100", "--log_every_steps=10", "--checkpoint_every_steps=50", "--eval_examples=16"
         watched = watch("train", *flags(SMALL), *cadence, f"--dataset={path}", f"--workdir={run}")
-        step_seconds = (watched.when("step 190: train") - watched.when("step 10: train")) / 180
+        step_seconds = (watched.when("step 100: train") - watched.when("step 10: train")) / 90
         return {"step_seconds": step_seconds, "peak_bytes": watched.peak_bytes, "data_bytes": path.stat().st_size}
 
     def data(self) -> dict[str, Any]:

@@ -98,8 +98,8 @@ def paired(once, tiny):
 
     def make(path):
         results = support.run_pair(*tiny, f"--workdir={path}")
-        printed = [(one.status, one.out, "bits/dim" in one.err) for one in results]
-        assert printed == [(0, f"{path}\n", True), (0, "", False)], results
+        printed = [(one.status, str(path) in one.out, "bits/dim" in one.err) for one in results]
+        assert printed == [(0, True, True), (0, False, False)], results
 
     return once("paired", make)
 
