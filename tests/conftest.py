@@ -94,14 +94,23 @@ def unbroken(once, tiny):
 
 @pytest.fixture(scope="session")
 def paired(once, tiny):
-    """The same run on two hosts."""
+    """The same run on two hosts, with a checkpoint of every step."""
 
     def make(path):
-        results = support.run_pair(*tiny, f"--workdir={path}")
+        results = support.run_pair(*tiny, "--checkpoint_every_steps=1", "--keep_checkpoints=12", f"--workdir={path}")
         printed = [(one.status, str(path) in one.out, "bits/dim" in one.err) for one in results]
         assert printed == [(0, True, True), (0, False, False)], results
 
     return once("paired", make)
+
+
+@pytest.fixture
+def paired_to_step_8(paired, tmp_path):
+    """A copy of it, as if it had been killed then."""
+    run = shutil.copytree(paired, tmp_path / "run")
+    for step in range(9, 13):
+        shutil.rmtree(run / "checkpoints" / str(step))
+    return run
 
 
 @pytest.fixture

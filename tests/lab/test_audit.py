@@ -33,12 +33,14 @@ def plant(monkeypatch):
     jax.clear_caches()
 
 
-def test_a_trained_model_passes_and_its_bits_are_accounted_for(unbroken, cli):
+def test_a_trained_model_passes_and_its_bits_are_accounted_for(unbroken, cli, monkeypatch):
+    monkeypatch.setattr(rounding, "GROUPS", ("pixels", "half"))  # each row is a compile
+    monkeypatch.setattr(rounding, "ARITHMETICS", ("fp32", "bf16x3", "bf16"))
     checks = cli("audit", unbroken, "--json").json()["checks"]
     assert len(checks) == 15
     assert all(check["passed"] for check in checks)
     rows = {(row["precision"], row["only"]): row for row in checks[-1]["rows"]}
-    assert len(rows) == 10
+    assert len(rows) == 4
     assert all(row["change"] != 0 for row in rows.values())
     assert np.ptp(rows["bf16x3", None]["interval"]) < np.ptp(rows["bf16", None]["interval"]) / 20
 

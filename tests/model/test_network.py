@@ -1,3 +1,5 @@
+import re
+
 import flax.linen as nn
 import jax
 import numpy as np
@@ -7,6 +9,7 @@ from pixelcnn.model import PixelCNN, bits_per_dim, cost
 from pixelcnn.model.activations import dropout, dropout_masks
 from pixelcnn.model.feed import Feed
 from pixelcnn.model.layers import Context, Conv, Upsample, normalize
+from pixelcnn.model.precision import Policy
 from pixelcnn.storage.saved_model import parameter_shapes
 from pixelcnn.training import initialization
 from pixelcnn.training.layout import count_parameters
@@ -35,6 +38,31 @@ def test_the_flop_formula_counts_what_the_layers_multiply(variant):
         lambda p: network.apply({"params": p}, images, Context(feed), method="run"), random_params(network, 1)
     )
     assert cost.training_flops(network, (7, 9, 1)) == 3 * feed.flops
+
+
+@pytest.mark.parametrize(
+    ("precision", "only", "rounded"),
+    [
+        ("bf16", None, ".*"),
+        ("mixed", None, ".*coder_.*"),
+        ("bf16", "stem", "stem/.*"),
+        ("bf16", "full", r"(above|left)/..coder_.*"),
+        ("bf16", "half", r"\w+/half/(?!quarter).*"),
+        ("bf16", "quarter", r".*/quarter/.*"),
+        ("bf16", "head", "head/dense"),
+    ],
+)
+def test_a_policy_rounds_its_own_layers_and_no_others(precision, only, rounded):
+    class Noting(Feed):
+        def convolve(self, path, x, kernel, window, arithmetic):
+            found["/".join(path)] = arithmetic.name
+            return super().convolve(path, x, kernel, window, arithmetic)
+
+    network, found = SMALL.clone(precision=Policy(precision, "cpu", only)), {}
+    images, shapes = np.zeros((1, 1, 1, 3), np.uint8), parameter_shapes(network, 3)
+    jax.eval_shape(lambda p: network.apply({"params": p}, images, Context(Noting()), method="run"), shapes)
+    assert precision in found.values()
+    assert found == {layer: precision if re.fullmatch(rounded, layer) else "fp32" for layer in found}
 
 
 def test_no_pixel_sees_itself_or_a_later_one_at_an_odd_size():

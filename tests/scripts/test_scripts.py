@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.support import ROOT, assert_same_run, finish, free_port, saved_steps
+from tests.support import ROOT, assert_same_run, finish, free_port
 
 
 def start_script(name, *arguments, env=None):
@@ -38,7 +38,7 @@ def test_a_dry_run_prints_each_command(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("flock"), reason="a pod's workers run Linux")
-def test_the_tpu_launcher_outlasts_a_preemption(paired, tiny, tmp_path):
+def test_the_tpu_launcher_outlasts_a_preemption(paired, paired_to_step_8, tiny, tmp_path):
     (tmp_path / "gcloud").write_text(
         f'#!/bin/sh\nexec "{sys.executable}" "{ROOT}/tests/scripts/gcloud_stand_in.py" "$@"'
     )
@@ -48,7 +48,7 @@ def test_the_tpu_launcher_outlasts_a_preemption(paired, tiny, tmp_path):
         "STAND_IN_CLOUD": str(tmp_path),
         "STAND_IN_PORT": str(free_port()),
     }
-    run = tmp_path / "it's $(touch oops) `x`; a run"
+    run = paired_to_step_8.rename(tmp_path / "it's $(touch oops) `x`; a run")
 
     def launch(action, *flags):
         return start_script(
@@ -60,10 +60,13 @@ def test_the_tpu_launcher_outlasts_a_preemption(paired, tiny, tmp_path):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(os.getpgid(int(path.read_text())), signal.SIGKILL)
 
+    def resumed():
+        return any("Resuming" in path.read_text() for path in tmp_path.glob("pod/0/pixelcnn/*log"))
+
     launcher = launch("run", "--", *tiny, f"--workdir={run}")
     try:
         deadline = time.monotonic() + 400
-        while launcher.poll() is None and not saved_steps(run) and time.monotonic() < deadline:
+        while launcher.poll() is None and not resumed() and time.monotonic() < deadline:
             time.sleep(0.02)
         (tmp_path / "pod/state").write_text("PREEMPTED")
         kill_workers()
@@ -71,7 +74,7 @@ def test_the_tpu_launcher_outlasts_a_preemption(paired, tiny, tmp_path):
     finally:
         kill_workers()
     assert result.status == 0, result.out + result.err
-    assert "Resuming from step" in result.out
+    assert "step 12: test" in result.out
     assert_same_run(run, paired)
     assert not list(tmp_path.rglob("oops"))
     assert [finish(launch(action)).status for action in ("stop", "delete")] == [0, 0]

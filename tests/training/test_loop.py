@@ -149,14 +149,8 @@ def test_the_clock_calls_for_checkpoints_and_a_trace_is_written(unbroken, tiny, 
     assert_same_run(tmp_path, unbroken)
 
 
-@pytest.mark.parametrize(
-    ("shape", "flags"),
-    [
-        ((28, 28, 1), ["--variant=flax_example"]),
-        ((7, 10, 3), ["--class_conditional", "--precision=mixed", "--microbatch_size=2"]),
-    ],
-)
-def test_any_size_trains_scores_and_samples(shape, flags, tiny, cli, tmp_path):
+def test_odd_grey_labelled_images_train_score_and_sample(tiny, cli, tmp_path):
+    shape, flags = (7, 10, 1), ("--class_conditional", "--precision=mixed", "--microbatch_size=2")
     images, run = smooth_images(20, shape), tmp_path / "run"
     np.savez(tmp_path / "data.npz", image=images, label=np.arange(20) % 2)
     extra = f"--dataset={tmp_path}/data.npz", "--sample_every_steps=12", "--validation_examples=2"
@@ -169,15 +163,14 @@ def test_any_size_trains_scores_and_samples(shape, flags, tiny, cli, tmp_path):
     assert cli("evaluate", run, "--split=validation", "--json").json()["bpd"] == lines[-1]["validation_bpd"]
     model = pixelcnn.load(run)
     assert model.sample(16).shape == (16, *shape)
-    if model.classes:
-        assert not np.array_equal(model.sample(16, labels=0), model.sample(16, labels=1))
-        cli("sample", run, "--label=2", f"--output={tmp_path}/x.png").assert_refused("0 to 1")
-        with pytest.raises(pixelcnn.UserError, match="needs a label"):
-            model.bits_per_dim(images)
+    assert not np.array_equal(model.sample(16, labels=0), model.sample(16, labels=1))
+    cli("sample", run, "--label=2", f"--output={tmp_path}/x.png").assert_refused("0 to 1")
+    with pytest.raises(pixelcnn.UserError, match="needs a label"):
+        model.bits_per_dim(images)
 
 
 def test_a_run_that_loops_over_its_blocks_stores_each_by_itself_and_resumes(tiny, cli, tmp_path):
-    flags = *tiny, "--n_resnet=2", "--optimizer=muon"
+    flags = *tiny, "--n_resnet=2", "--optimizer=muon", "--variant=flax_example"
     for name, length in (("whole", 6), ("halves", 3), ("halves", 6)):
         assert cli("train", *flags, f"--num_steps={length}", f"--workdir={tmp_path / name}").status == 0
     whole = state_of(tmp_path / "whole")
