@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import os
 import statistics
 import subprocess
@@ -104,7 +105,7 @@ def overhead(settings: Settings, folder: Path) -> dict[str, float]:
     def median(work: Work) -> float:
         return statistics.median(seconds(work) for _ in range(9))
 
-    with run.locked(), Recorder(job, run, 0) as recorder:
+    with contextlib.redirect_stderr(io.StringIO()), run.locked(), Recorder(job, run, 0) as recorder:
         times = {"step": median(work), "data": median(feed), "log": median(lambda: recorder.training(line))}
         times["checkpoint"] = seconds(lambda: recorder.save(1, state)) + seconds(recorder.close)
     steps_between = min(settings.checkpoint_every_steps, 60 * settings.checkpoint_every_minutes / times["step"])
