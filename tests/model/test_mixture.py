@@ -1,3 +1,4 @@
+import collections
 import itertools
 
 import jax
@@ -99,3 +100,12 @@ def test_temperature_zero_gives_the_likeliest_components_mean():
     outputs = np.float32([0, 1, -0.5, 100 / 127.5 - 1, 0, 0])
     uniform = np.float32([*itertools.product([0.01, 0.99], repeat=2)])
     assert (mixture.draw(np.tile(outputs, (4, 1)), uniform, 0.0) == 100).all()
+
+
+def test_temperature_divides_the_logits_and_multiplies_the_scales():
+    means, grid = np.array([60, 200]) / 127.5 - 1, (np.arange(200) + 0.5) / 200
+    outputs = np.float32([0, np.log(2), *means, np.log(0.04), np.log(0.04)])
+    uniform = np.float32([*itertools.product(grid, [special.expit(2)])])
+    drawn = np.ravel(mixture.draw(np.tile(outputs, (200, 1)), uniform, 0.5))
+    # Odds of 1:2 become 1:4, and noise of two scales becomes one: 0.04, or 5.1 levels.
+    assert collections.Counter(drawn.tolist()) == {65: 40, 205: 160}
