@@ -74,6 +74,7 @@ def test_the_tpu_launcher_outlasts_a_preemption(paired, paired_to_step_8, tiny, 
     finally:
         kill_workers()
     assert result.status == 0, result.out + result.err
+    assert "Resuming from step" in result.out
     assert "step 12: test" in result.out
     assert_same_run(run, paired)
     assert not list(tmp_path.rglob("oops"))

@@ -9,7 +9,7 @@ import pytest
 from pixelcnn.config import Settings
 from pixelcnn.storage import trees
 from pixelcnn.training import hosts
-from tests.support import finish, log_of, run_pair, saved_steps, start_pair, state_of, wait_for
+from tests.support import assert_same_run, finish, log_of, run_pair, saved_steps, start_pair, state_of, wait_for
 
 
 def test_two_hosts_match_one_process_to_rounding(paired, unbroken):
@@ -18,13 +18,16 @@ def test_two_hosts_match_one_process_to_rounding(paired, unbroken):
 
 
 def test_a_signal_to_one_host_stops_both_and_loses_nothing(paired, tiny, tmp_path):
-    pair = start_pair(*tiny, f"--workdir={tmp_path}")
+    flags = *tiny, f"--workdir={tmp_path}"
+    pair = start_pair(*flags)
     wait_for(pair[0], "Compiling the training step")
     pair[1].send_signal(signal.SIGTERM)
     assert [finish(process).status for process in pair] == [75, 75]
     step = saved_steps(tmp_path)[-1]
-    assert step < 12
+    assert 0 < step < 12
     assert trees.checksum(state_of(tmp_path)) == trees.checksum(state_of(paired, step))
+    assert [result.status for result in run_pair(*flags)] == [0, 0]
+    assert_same_run(tmp_path, paired)
 
 
 def test_their_checkpoint_resumes_on_one_host(paired, paired_to_step_8, tiny, cli):
