@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import io
 import os
 import statistics
 import subprocess
@@ -17,6 +16,7 @@ import jax
 import numpy as np
 import psutil
 
+from pixelcnn import console
 from pixelcnn.config import Settings
 from pixelcnn.data.split import Split
 from pixelcnn.inference import devices, sampling, scoring
@@ -105,7 +105,8 @@ def overhead(settings: Settings, folder: Path) -> dict[str, float]:
     def median(work: Work) -> float:
         return statistics.median(seconds(work) for _ in range(9))
 
-    with contextlib.redirect_stderr(io.StringIO()), run.locked(), Recorder(job, run, 0) as recorder:
+    console.silence()  # the logged line is made up
+    with run.locked(), Recorder(job, run, 0) as recorder:
         times = {"step": median(work), "data": median(feed), "log": median(lambda: recorder.training(line))}
         times["checkpoint"] = seconds(lambda: recorder.save(1, state)) + seconds(recorder.close)
     steps_between = min(settings.checkpoint_every_steps, 60 * settings.checkpoint_every_minutes / times["step"])

@@ -43,6 +43,6 @@ def calibrate(network: PixelCNN, params: Any, images: np.ndarray, labels: Any, s
     # OpenAI initialises with dropout on, and the Flax example with it off.
     keys = dropout_keys(np.int32(seed), 0, places) if network.variant == "paper" else None
     context = Context(one_hot=plain.one_hot(labels), dropout_keys=keys, calibrate=True)
-    # Not under jit: the layers have few shapes, so their pieces compile in a fraction of the whole's time.
+    # Not under jit: the layers have few shapes, so each piece is compiled once for many layers.
     _, changed = plain.apply({"params": params}, jnp.asarray(images), context, method=PixelCNN.run, mutable="params")
     return jax.device_get(changed["params"])

@@ -84,7 +84,7 @@ class _Loop:
         self, job: Job, compiled: jax.stages.Compiled | None, recorder: Recorder, stop: StopRequest, state: TrainState
     ) -> None:
         self.job, self.settings, self.recorder, self.stop, self.state = job, job.settings, recorder, stop, state
-        self.compiled, self.train_step = bool(compiled), compiled or build(job.network, job.settings)
+        self.train_step = compiled or build(job.network, job.settings)
         self.evaluator = Evaluator(job, stop)
         self.speed = Speedometer(job.settings.batch_size)
 
@@ -112,7 +112,7 @@ class _Loop:
         """Hands a step to the devices, and does not wait for it."""
         batch, votes = self.batch(step), (self.stop.requested, self.recorder.overdue())
         controls = Controls.at(self.settings, step, self.job.total_steps, self.due(step, "log"), votes)
-        compiles = first and not self.compiled
+        compiles = first and not isinstance(self.train_step, jax.stages.Compiled)
         if compiles:
             console.say(_COMPILING)
         with self.speed.excluding() if compiles else contextlib.nullcontext():
