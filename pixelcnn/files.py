@@ -5,6 +5,7 @@ import json
 import os
 import pathlib
 import re
+import tempfile
 import uuid
 from collections.abc import Iterator
 from typing import IO, Any
@@ -28,11 +29,24 @@ def absolute(path: PathLike) -> epath.Path:
         return epath.Path(os.path.abspath(os.path.expanduser(path)))
     if not re.match(r"gs://[^/]", os.fspath(path)):
         raise UserError(f"{path} must be a local path or gs://BUCKET/...")
+    if mark := re.search(r"[][*?#]", os.fspath(path)):  # a deletion would reach whatever else the pattern matches
+        raise UserError(f"{path} has a {mark[0]}, which Cloud Storage's clients take for a pattern or a version")
     # gcsfs reads this when it is imported. Its default client is experimental, and our tests use the other.
     os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
     # Orbax and other hosts write behind gcsfs's back, so a listing that it remembered would be stale.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     return epath.Path(path)
+
+
+@contextlib.contextmanager
+def plainly_named(folder: epath.Path) -> Iterator[epath.Path]:
+    """Another name for a folder that exists, for a library that would take the real one for a pattern or an address."""
+    if is_remote(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="pixelcnn-") as scratch:
+        os.symlink(folder, link := os.path.join(scratch, "folder"))
+        yield epath.Path(link)
 
 
 @contextlib.contextmanager

@@ -14,8 +14,9 @@ from typing import Any
 
 from pixelcnn.errors import UserError, brief
 
-# Autotuning picks kernels by their timing, so it would differ from one start to the next.
-DETERMINISTIC_FLAGS = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
+DETERMINISTIC_FLAGS = "--xla_gpu_exclude_nondeterministic_ops=true"
+# In jax 0.10 and 0.11 this also skips the filter that removes cuDNN's non-deterministic algorithms.
+_NO_AUTOTUNING = "--xla_gpu_autotune_level=0"
 
 _CACHE_BYTES = 2 * 2**30
 _LLVM_LEVEL = "xla_backend_optimization_level"
@@ -36,7 +37,7 @@ def configure(
     if deterministic:
         add_xla_flags(DETERMINISTIC_FLAGS)
     if cross_compiles:
-        add_xla_flags("--xla_gpu_autotune_level=0")  # autotuning would run the kernels
+        add_xla_flags(_NO_AUTOTUNING)  # autotuning would run the kernels
     no_plugins = not any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
     on_cpu = no_plugins or (wanted_platform or os.environ.get("JAX_PLATFORMS")) == "cpu"
     inline = on_cpu and alone and not _has_virtual_devices()
@@ -70,6 +71,12 @@ def configure(
 
 def add_xla_flags(flags: str) -> None:
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
+
+
+def is_deterministic() -> bool:
+    """Whether XLA's flags make a GPU repeat its bits."""
+    flags = os.environ.get("XLA_FLAGS", "").split()
+    return bool({DETERMINISTIC_FLAGS, "--xla_gpu_deterministic_ops=true"} & set(flags)) and _NO_AUTOTUNING not in flags
 
 
 def compiler_options() -> dict[str, Any]:

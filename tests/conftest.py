@@ -22,7 +22,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and subprocesses inherit 
     if os.environ.get(
         "PIXELCNN_TEST_ACCELERATOR"
     ):  # the tests' own processes share the GPU, and must agree bit for bit
-        os.environ["XLA_FLAGS"] = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
+        os.environ["XLA_FLAGS"] = "--xla_gpu_exclude_nondeterministic_ops=true"
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     else:
         os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2", TPU_SKIP_MDS_QUERY="1")

@@ -1,6 +1,7 @@
 """Where the commands run their programs on a CPU, and what follows from it."""
 
 import json
+import os
 import platform
 
 import pytest
@@ -60,3 +61,13 @@ def test_inline_a_step_is_logged_before_the_next_begins(unbroken, tiny_data, tmp
     )
     assert sorted(set(seen)) == [(3, 3), (6, 6), (9, 9), (12, 12)]
     assert_same_run(tmp_path, unbroken)
+
+
+def test_deterministic_asks_xla_as_it_advises_and_leaves_its_filter_on(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "")
+    assert not runtime.is_deterministic()
+    runtime.add_xla_flags(runtime.DETERMINISTIC_FLAGS)
+    assert os.environ["XLA_FLAGS"] == "--xla_gpu_exclude_nondeterministic_ops=true"
+    assert runtime.is_deterministic()
+    runtime.add_xla_flags("--xla_gpu_autotune_level=0")
+    assert not runtime.is_deterministic()

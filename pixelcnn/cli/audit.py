@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import sys
 import textwrap
 
 from pixelcnn import runtime
@@ -43,11 +44,10 @@ def run(arguments: argparse.Namespace) -> None:
         audit.Request(settings, arguments.model, arguments.weights, arguments.step, given.get("dataset"))
     ):
         checks.append(check)
-        if not arguments.json:
-            print(
-                f"{'PASS' if check.passed else 'FAIL'}  {check.name}\n{textwrap.indent(check.detail, '      ')}",
-                flush=True,
-            )
+        verdict = "N/A " if not check.applied else "PASS" if check.passed else "FAIL"
+        # With --json they are progress, which is all that is left of an audit that is cut short.
+        stream = sys.stderr if arguments.json else sys.stdout
+        print(f"{verdict}  {check.name}\n{textwrap.indent(check.detail, '      ')}", file=stream, flush=True)
     if arguments.json:
         flags.print_json({"checks": [dataclasses.asdict(check) for check in checks]})
     if failed := [check.name for check in checks if not check.passed]:

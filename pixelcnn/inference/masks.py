@@ -65,10 +65,14 @@ def windows(mask: Mask, trained_side: int) -> Iterator[tuple[slice, slice, Mask]
             f"a hole in the mask spans {largest.shape[1]}x{largest.shape[0]} pixels with its margin, and the limit is "
             f"{_MOST_PIXELS:,} pixels: fill it in parts, or make the images smaller"
         )
-    for number, (rows, columns) in enumerate(found, 1):
+
+    def hole(number: int, rows: slice, columns: slice) -> Mask:
         marked = mask[rows, columns]
         down, right = np.ogrid[: marked.shape[0], : marked.shape[1]]
-        yield rows, columns, marked & (groups[(rows.start + down) // _GRID, (columns.start + right) // _GRID] == number)
+        return marked & (groups[(rows.start + down) // _GRID, (columns.start + right) // _GRID] == number)
+
+    # Not a generator function, whose refusal would wait for the first window to be asked for.
+    return ((*window, hole(number, *window)) for number, window in enumerate(found, 1))
 
 
 def require_one_size(images: Split) -> None:

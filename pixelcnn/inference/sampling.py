@@ -41,6 +41,9 @@ class Sampler:
         self._network, self._kernels = network, kernels
         self._cache_serves: dict[tuple[int, ...], bool] = {}
 
+    def cache_serves(self, shape: tuple[int, ...]) -> bool:
+        return self._cache_serves.get(shape, True)
+
     def sample(self, given: Split, options: Options, method: str = "cached", batch_size: int | None = None) -> Images:
         """Draws the pixels that are not kept. Image i's noise depends on the seed and i alone."""
         network, method = self._network, method if self._cache_serves.get(given.shape, True) else "plain"

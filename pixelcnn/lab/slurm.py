@@ -46,6 +46,8 @@ def submit(runs: Sequence[Settings], root: str, options: Mapping[str, str]) -> l
     """Gives the jobs' ids. `options` are sbatch's long options."""
     if files.is_remote(root):
         raise UserError("--slurm needs a workdir on the cluster's shared file system")
+    if "%" in str(files.absolute(root)):
+        raise UserError(f"Slurm takes the % in {files.absolute(root)} for a pattern: choose another workdir")
     try:
         executor = submitit.SlurmExecutor(files.absolute(root) / "slurm", max_num_timeout=1000)
         executor.update_parameters(

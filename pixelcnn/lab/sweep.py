@@ -137,7 +137,7 @@ def _wait_until_free(directory: RunDirectory) -> None:
 def _train(settings: Settings, directory: RunDirectory, prefix: str) -> int:
     """Shows the run's output and keeps it. A signal is passed on, so that the run saves."""
     log, signalled = directory.log_file, []
-    lines = [log.read_text()] if log.exists() else []
+    lines = []
     pipes: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "errors": "replace"}
     with subprocess.Popen(command(settings), **pipes) as child:
 
@@ -151,5 +151,6 @@ def _train(settings: Settings, directory: RunDirectory, prefix: str) -> int:
             console.say(f"{prefix} {line.rstrip()}")
     for number, handler in handlers.items():
         signal.signal(number, handler)
-    files.write(log, "".join(lines))
+    with console.optional("keeping its output"), directory.locked():
+        files.write(log, (log.read_text() if log.exists() else "") + "".join(lines))
     return EXIT_STOPPED if signalled else child.returncode

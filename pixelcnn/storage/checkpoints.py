@@ -3,11 +3,15 @@
 One host does all the reading and writing: every host holds the same state.
 """
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import itertools
 import json
+import pathlib
 import re
+import tempfile
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +29,7 @@ ITEMS = ("raw", "ema", "training")
 """The weights, their average, and all else that resuming needs. Each can be read alone."""
 
 _THIS_HOST = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
+_ONE_SAVE_AT_A_TIME = threading.Lock()  # Orbax numbers its operations with one counter for the whole process
 
 
 class Damaged(UserError):
@@ -44,10 +49,8 @@ def read(run: RunDirectory, step: int, items: Iterable[str] = ITEMS) -> dict[str
             (folder / "commit_success.txt").read_bytes()
         checksums = json.loads((folder / "checksums" / "metadata").read_bytes())
         for item in items:
-            with contextlib.closing(_handler()) as handler:
-                found[item] = {
-                    name.replace(".", "/"): np.asarray(x) for name, x in handler.restore(folder / item).items()
-                }
+            with contextlib.closing(_handler()) as handler, _for_reading(folder / item) as path:
+                found[item] = {name.replace(".", "/"): np.asarray(x) for name, x in handler.restore(path).items()}
             if trees.checksum(found[item]) != (checksums.get(item) if isinstance(checksums, dict) else None):
                 raise Damaged(f"the checksum of '{item}' does not match")
     except Exception as error:  # Orbax and TensorStore raise whatever their parsers do
@@ -58,6 +61,20 @@ def read(run: RunDirectory, step: int, items: Iterable[str] = ITEMS) -> dict[str
             "or move that folder away to use the checkpoint before it"
         ) from error
     return found
+
+
+@contextlib.contextmanager
+def _for_reading(item: epath.Path) -> Iterator[epath.Path]:
+    """Under a path with brackets, releases 1.0 and 1.1 wrote the host's own store and no index of all hosts' stores."""
+    own = item / "ocdbt.process_0"
+    if files.is_remote(item) or (item / "manifest.ocdbt").exists() or not own.is_dir():
+        with files.plainly_named(item) as path:
+            yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="pixelcnn-") as view:
+        for name, path in {path.name: path for path in (*item.iterdir(), *own.iterdir())}.items():
+            pathlib.Path(view, name).symlink_to(path)
+        yield epath.Path(view)
 
 
 def _proves_damage(error: BaseException) -> bool:
@@ -115,53 +132,69 @@ class Retention(ocp.checkpoint_managers.PreservationPolicy):
 
 
 class Writer:
-    """Saves in the background."""
+    """Saves in the background. It reads its first checkpoint back, so that no job keeps saving what it cannot open."""
 
-    def __init__(self, directory: epath.Path, retention: Retention) -> None:
-        self._directory = directory
-        directory.mkdir(parents=True, exist_ok=True)
+    def __init__(self, run: RunDirectory, retention: Retention) -> None:
+        self._run, self._retention, self._has_read_back = run, retention, False
+        self._thread = concurrent.futures.ThreadPoolExecutor(1)
+        self._saving: concurrent.futures.Future[None] | None = None
+
+    def save(self, step: int, content: Mapping[str, Flat]) -> None:
+        self.wait()
+        self._saving = self._thread.submit(self._save, step, content)
+
+    def check(self) -> None:
+        """Raises if a save has failed in the background."""
+        if self._saving and self._saving.done():
+            self.wait()
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    def close(self) -> None:
+        with self._thread:
+            self.wait()
+
+    def _save(self, step: int, content: Mapping[str, Flat]) -> None:
+        try:
+            self._write(step, content)
+        except Exception as error:
+            cause = next((text for text in _CAUSES if text in f"{error} {error.__cause__}"), brief(error))
+            raise UserError(
+                f"cannot save a checkpoint in {self._run.checkpoints}: {cause}; "
+                "earlier checkpoints are unharmed, and the same command resumes from them"
+            ) from error
+        if not self._has_read_back:
+            try:
+                for item in ITEMS:  # one at a time, to bound the memory
+                    read(self._run, step, [item])
+            except UserError as error:
+                raise UserError(f"the job stops, since it cannot read back what it has just saved: {error}") from error
+            self._has_read_back = True
+
+    def _write(self, step: int, content: Mapping[str, Flat]) -> None:
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=retention,
+            preservation_policy=self._retention,
             multiprocessing_options=_THIS_HOST,
             create=False,
             save_root_metadata=False,
         )
         handlers = {item: _handler() for item in ITEMS}
         handlers["checksums"] = ocp.JsonCheckpointHandler(multiprocessing_options=_THIS_HOST)
-        self._manager = ocp.CheckpointManager(directory, options=options, item_handlers=handlers)
-
-    def save(self, step: int, content: Mapping[str, Flat]) -> None:
         checksums = ocp.args.JsonSave({item: trees.checksum(content[item]) for item in ITEMS})
         items = {
             item: ocp.args.PyTreeSave({name.replace("/", "."): x for name, x in content[item].items()})
             for item in ITEMS
         }
-        with self._reporting():
-            self._manager.save(step, args=ocp.args.Composite(checksums=checksums, **items), force=True)
-
-    def check(self) -> None:
-        """Raises if a save has failed in the background."""
-        if not self._manager.is_saving_in_progress():  # `check_for_errors` would race Orbax's own thread for it
-            self.wait()
-
-    def wait(self) -> None:
-        with self._reporting():
-            self._manager.wait_until_finished()
-
-    def close(self) -> None:
-        with self._reporting():
-            self._manager.close()
-
-    @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            cause = next((text for text in _CAUSES if text in f"{error} {error.__cause__}"), brief(error))
-            raise UserError(
-                f"cannot save a checkpoint in {self._directory}: {cause}; "
-                "earlier checkpoints are unharmed, and the same command resumes from them"
-            ) from error
+        self._run.checkpoints.mkdir(parents=True, exist_ok=True)
+        with (
+            _ONE_SAVE_AT_A_TIME,
+            files.plainly_named(self._run.checkpoints) as folder,
+            ocp.CheckpointManager(folder, options=options, item_handlers=handlers) as manager,
+        ):
+            manager.save(step, args=ocp.args.Composite(checksums=checksums, **items), force=True)
 
 
 # TensorStore buries the operating system's words deep in its message.

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import filelock
@@ -101,6 +102,14 @@ class RunDirectory:
             path = self.path / name
             if path.exists() and (not path.is_dir() or any(path.iterdir())):
                 raise UserError(f"{self} holds {name}, but has no run.json, so it is not a run: choose another workdir")
+
+    def require_apart_from(self, data: str, data_files: Callable[[], Iterable[str]]) -> None:
+        """A run inside a folder of data is left out of that data. So it cannot be that folder, or hold any of it."""
+        here, data = Path(os.path.realpath(self.path)), os.path.realpath(os.path.expanduser(data))
+        if files.is_remote(self.path) or not here.is_dir() or not here.is_relative_to(data):
+            return
+        if here == Path(data) or any(Path(os.path.realpath(name)).is_relative_to(here) for name in data_files()):
+            raise UserError(f"the run's files in {self} would be mixed with the data in {data}: choose another workdir")
 
     def continues_from(self, parent: str) -> bool:
         """Whether this is a fine-tune of that model which no longer needs it. The model may move on, or go."""

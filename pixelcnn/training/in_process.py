@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -42,9 +43,9 @@ def train(
             failures.append(error)
             stop.requested = True
 
-    with stop.listening(), contextlib.nullcontext() if arrays is None else _stored(arrays, settings.dataset, run):
+    with stop.listening(), contextlib.nullcontext() if arrays is None else _staged(arrays, settings) as staged:
         try:
-            loop.train(settings, stop, report)
+            loop.train(settings, stop, report, staged)
         except Stopped:
             if not failures:
                 raise
@@ -60,8 +61,7 @@ def _require_no_process_settings(settings: Settings) -> None:
     platform = runtime.devices()[0].platform
     if settings.platform == "cpu" != platform:
         raise UserError(f"platform=cpu needs JAX_PLATFORMS=cpu before Python starts, since jax has found a {platform}")
-    missing = set(runtime.DETERMINISTIC_FLAGS.split()) - set(os.environ.get("XLA_FLAGS", "").split())
-    if settings.deterministic and platform == "gpu" and missing:
+    if settings.deterministic and platform == "gpu" and not runtime.is_deterministic():
         raise UserError(f"deterministic needs XLA_FLAGS='{runtime.DETERMINISTIC_FLAGS}' before Python starts")
 
 
@@ -91,14 +91,9 @@ def _file_for(arrays: Mapping[str, np.ndarray], folder: str) -> Path:
 
 
 @contextlib.contextmanager
-def _stored(arrays: dict[str, Any], path: str, run: RunDirectory) -> Iterator[None]:
-    """The file stays if the run has taken it, since `evaluate` and `--resume` need it."""
-    is_new = not os.path.exists(path)
-    if is_new:
-        with files.replacing(path) as file:
+def _staged(arrays: dict[str, Any], settings: Settings) -> Iterator[Path]:
+    """The arrays' file, outside the run. The job takes a copy once it holds the lock and has accepted them."""
+    with tempfile.TemporaryDirectory(prefix="pixelcnn-") as scratch:
+        with files.replacing(path := Path(scratch, Path(settings.dataset).name)) as file:
             np.savez(file, **arrays)
-    try:
-        yield
-    finally:
-        if is_new and not (run.exists() and run.settings().dataset == path):
-            os.remove(path)
+        yield path

@@ -10,7 +10,7 @@ import numpy as np
 from pixelcnn import console
 from pixelcnn.config import ARCHITECTURE, Settings
 from pixelcnn.data import classes, tfds
-from pixelcnn.data.dataset import Dataset, is_path, warn_of_overlap
+from pixelcnn.data.dataset import Dataset, files_of, is_path, warn_of_overlap
 from pixelcnn.data.source import some_of
 from pixelcnn.errors import UserError
 from pixelcnn.model import cost, precision, weights
@@ -46,6 +46,8 @@ class Job:
     @classmethod
     def prepare(cls, settings: Settings, run: RunDirectory) -> "Job":
         images_per_device(settings.batch_size, jax.device_count())  # before any download
+        if is_path(settings.dataset) and not run.has_progress():
+            run.require_apart_from(settings.dataset, lambda: files_of(settings.dataset))
         parent, data = _parent_and_data(settings, run)
         total_steps = settings.total_steps(len(data.train))
         network = build_network(settings, len(data.classes))

@@ -2,11 +2,15 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
+import os
+import shutil
+from pathlib import Path
 from typing import Any
 
 import jax
 
-from pixelcnn import console, runtime
+from pixelcnn import console, files, runtime
 from pixelcnn.config import Settings
 from pixelcnn.errors import Stopped
 from pixelcnn.parallel import all_hosts, devices
@@ -24,13 +28,19 @@ from pixelcnn.training.timing import Profiler
 _PER_HOST = ("process_id", "coordinator", "workdir", "dataset", "data_dir", "init_from")
 
 
-def train(settings: Settings, stop: StopRequest, callback: Callback | None = None) -> RunDirectory:
-    """Starts the run that the settings describe, or resumes it, and takes it to its last step."""
+def train(
+    settings: Settings, stop: StopRequest, callback: Callback | None = None, staged: Path | None = None
+) -> RunDirectory:
+    """Starts the run that the settings describe, or resumes it, and takes it to its last step.
+
+    `staged` is a data file that is yet to be copied to where `settings.dataset` says.
+    """
     runtime.devices(settings.platform)
     all_hosts.require_agreement({name: x for name, x in settings.to_dict().items() if name not in _PER_HOST})
     run = RunDirectory(settings.workdir or settings.default_workdir())
     all_hosts.wait_for_leader(lambda: fill_bucket(settings, run))
-    job = all_hosts.run(lambda: Job.prepare(settings, run))
+    job = all_hosts.run(lambda: Job.prepare(settings.replace(dataset=str(staged or settings.dataset)), run))
+    job = dataclasses.replace(job, settings=settings)
     all_hosts.require_agreement(job.what_hosts_share())
     _leave_if_asked(stop)
 
@@ -39,6 +49,9 @@ def train(settings: Settings, stop: StopRequest, callback: Callback | None = Non
         all_hosts.wait_for_leader(lambda: stack.enter_context(run.locked()))
         all_hosts.require_shared_storage(run.path)
         stored = all_hosts.wait_for_leader(lambda: resume.require_same_run(job, run))
+        if staged and not os.path.exists(settings.dataset):
+            with staged.open("rb") as source, files.replacing(settings.dataset) as copy:
+                shutil.copyfileobj(source, copy)
         compiling = _compile_in_background(job, run)
         start, state = _starting_point(job, run, stored or {})
         if start > job.total_steps:

@@ -28,7 +28,7 @@ class Recorder(contextlib.ExitStack):
     def _open(self, job: Job, step: int, callback: Callback | None) -> None:
         self._retention = checkpoints.Retention(job.settings.keep_checkpoints, self.run.record().get("kept_every", []))
         self._logbook = self.enter_context(contextlib.closing(Logbook(job, self.run, step, callback)))
-        self._writer = self.enter_context(contextlib.closing(checkpoints.Writer(self.run.checkpoints, self._retention)))
+        self._writer = self.enter_context(contextlib.closing(checkpoints.Writer(self.run, self._retention)))
 
     def training(self, line: Line) -> None:
         """The one call that does not make the hosts wait for each other."""

@@ -57,6 +57,24 @@ def test_a_folder_that_is_not_a_run_is_not_adopted(tiny, cli, tmp_path):
     assert [path.name for path in tmp_path.rglob("*")] == ["checkpoints", "other.orbax-checkpoint-tmp"]
 
 
+@pytest.mark.parametrize("workdir", ["", "cats"])
+def test_a_run_is_not_started_among_its_pictures(workdir, tiny, cli, tmp_path):
+    save_folder(tmp_path, {"cats": smooth_images(10), "dogs": smooth_images(10, seed=1)})
+    before = contents(tmp_path)
+    cli("train", *tiny, f"--dataset={tmp_path}", f"--workdir={tmp_path}/{workdir}").assert_refused(
+        "mixed with the data"
+    )
+    assert contents(tmp_path) == before
+
+
+def test_a_run_in_a_new_folder_inside_its_data_never_becomes_data(tiny, cli, tmp_path):
+    data = save_folder(tmp_path / "data", {"": smooth_images(20)})
+    flags = *tiny, f"--dataset={data}", f"--workdir={data}/runs/a"
+    assert cli("train", *flags, "--num_steps=1").status == 0
+    save_folder(data / "runs/a", {"samples": smooth_images(1)})
+    assert "Resuming from step 1" in cli("train", *flags, "--num_steps=2").err
+
+
 def test_a_run_deletes_only_what_it_wrote(run_copy, tiny, cli):
     foreign = ["other.orbax-checkpoint-tmp", "best_3", "007", "2-copy"]
     for name in [*foreign, "13.orbax-checkpoint-tmp"]:

@@ -88,8 +88,13 @@ def test_each_hole_in_a_large_image_is_filled_from_its_surroundings(model):
     np.testing.assert_equal(filled[:, ~mask], image[:, ~mask])
     np.testing.assert_equal(filled[:, :, 656:736], model.complete(image[:, :, 656:736], mask=mask[:, 656:736]))
     assert (filled != image)[:, mask].any(axis=-1).all()
-    with pytest.raises(pixelcnn.UserError, match="fill it in parts"):
-        next(masks.windows(np.eye(1025, dtype=bool), 32))
+
+
+def test_a_vast_hole_is_refused_before_the_weights_are_read(unbroken, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("pixelcnn.cli.sample.load", None)
+    Image.fromarray(np.eye(1025, dtype=bool)).save(picture := tmp_path / "mask.png")
+    flags = f"--complete={picture}", f"--mask={picture}", f"--output={tmp_path}/x.png"
+    cli("sample", unbroken, *flags).assert_refused("fill it in parts")
 
 
 @pytest.mark.parametrize(("trained_side", "margin"), [(8, 32), (32, 32), (40, 40)])

@@ -29,6 +29,11 @@ def test_a_machine_without_slurm_says_so(cli, tmp_path, monkeypatch):
     cli("sweep", "--slurm", f"--workdir={tmp_path}/sweep").assert_refused("cannot submit to Slurm")
 
 
+def test_a_workdir_that_slurm_would_take_for_a_pattern_is_refused(cli, tmp_path):
+    cli("sweep", "--slurm", f"--workdir={tmp_path}/100%j").assert_refused("Slurm takes the %")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_diverged_run_is_a_result_and_an_error_fails_the_job():
     slurm._Training()(["sh", "-c", "exit 3"])
     with pytest.raises(subprocess.CalledProcessError):

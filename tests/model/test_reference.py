@@ -1,6 +1,8 @@
 """Against numbers recorded from the three other implementations."""
 
+import json
 import math
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -32,6 +34,33 @@ def from_openai(arrays):
 
 def in_our_layout(outputs, name):
     return outputs[..., flax_example.output_order(3)] if name == "flax-example" else outputs
+
+
+def test_outputs_likelihoods_and_gradients_match_those_recorded_from_openais_code():
+    """`openai_reference.npz` was recorded by running openai/pixel-cnn under TensorFlow 1.15.5, on eight of CIFAR-10's
+    test images (Krizhevsky, 2009). To stay small it has the outputs at eight pixels of each, and every 13th number of
+    each kernel's gradient.
+    """
+    recorded = np.load(Path(__file__).with_name("openai_reference.npz"))
+    shapes, images = json.loads(recorded["shapes"].tobytes()), recorded["images"]
+    weights, gradients = ({name: np.full(shape, np.nan, np.float32) for name, shape in shapes.items()} for _ in "wg")
+    for arrays, numbers, stride in ((weights, recorded["weights"], 1), (gradients, recorded["gradients"], 13)):
+        places = [x.reshape(-1)[:: stride if x.ndim > 1 else 1] for x in arrays.values()]
+        for place, part in zip(places, np.split(numbers, np.cumsum([*map(len, places)])[:-1]), strict=True):
+            place[:] = part
+
+    def loss(params):
+        outputs = NETWORK.apply({"params": NETWORK.kernels(params, training=True)}, images)
+        nats = -log_likelihood(outputs, images).sum(axis=(1, 2))
+        return nats.sum(), (outputs[:, recorded["rows"], recorded["columns"]], nats)
+
+    found, (outputs, nats) = jax.device_get(jax.jit(jax.grad(loss, has_aux=True))(from_openai(weights)))
+    np.testing.assert_allclose(outputs, recorded["outputs"], atol=1e-4, rtol=0)
+    np.testing.assert_allclose(nats, recorded["nats"], rtol=1e-5)
+    found = trees.flatten(found)
+    for name, wanted in openai.rename(gradients).items():
+        known = ~np.isnan(wanted)
+        assert np.linalg.norm((found[name] - wanted)[known]) < 1e-3 * np.linalg.norm(wanted[known]), name
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)

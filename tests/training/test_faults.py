@@ -10,6 +10,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from pixelcnn.inference import scoring
+from pixelcnn.storage import checkpoints
 from pixelcnn.storage.run_directory import RunDirectory
 from pixelcnn.training import periodic
 from pixelcnn.training.job import Job
@@ -32,7 +33,7 @@ DAMAGE = {
     "flipped": flip_bits,
     "truncated": lambda folder: [os.truncate(path, 100) for path in (folder / "raw").rglob("d/*")],
     "metadata": lambda folder: os.truncate(folder / "training/_METADATA", 50),
-    "no manifest": lambda folder: (folder / "ema/manifest.ocdbt").unlink(),
+    "no manifest": lambda folder: [path.unlink() for path in (folder / "ema").rglob("manifest.ocdbt")],
     "no arrays": lambda folder: shutil.rmtree(folder / "ema/ocdbt.process_0"),
     "renamed key": lambda folder: replace_in(folder / "ema/_METADATA", "key_metadata", "key_metadatb"),
     "half": lambda folder: shutil.rmtree(folder / "training"),
@@ -64,6 +65,16 @@ def test_a_run_with_no_whole_checkpoint_is_not_restarted_from_zero(unbroken, run
         DAMAGE["half"](run_copy / "checkpoints" / str(step))
     cli("train", *tiny, f"--workdir={run_copy}").assert_refused("none of the 3 checkpoints")
     assert log_of(run_copy) == log_of(unbroken)
+
+
+def test_a_job_that_cannot_read_back_its_first_checkpoint_stops(tiny, cli, tmp_path, monkeypatch):
+    def write_badly(writer, step, content, real=checkpoints.Writer._write):
+        real(writer, step, content)
+        DAMAGE["no arrays"](tmp_path / f"checkpoints/{step}")
+
+    monkeypatch.setattr(checkpoints.Writer, "_write", write_badly)
+    cli("train", *tiny, f"--workdir={tmp_path}").assert_refused("cannot read back", "checkpoints/4")
+    assert saved_steps(tmp_path) == [4]
 
 
 def test_a_second_job_is_refused_and_an_evaluation_is_not(run_copy, tiny, cli):

@@ -1,6 +1,7 @@
 """`pixelcnn.train`, `--resume` and `--step=best`."""
 
 import concurrent.futures
+import contextlib
 import json
 import os
 import shutil
@@ -12,6 +13,8 @@ import pytest
 
 import pixelcnn
 from pixelcnn import registry
+from pixelcnn.storage import checkpoints
+from pixelcnn.storage.run_directory import RunDirectory
 from tests.support import TINY, assert_same_run, log_of, saved_steps, succeed
 
 
@@ -37,6 +40,26 @@ def test_it_is_the_command_s_run_from_arrays_and_gives_each_line_to_the_callback
     assert sorted(tmp_path.iterdir()) == held
     moved = tmp_path.rename(f"{tmp_path}-moved")
     assert cli("evaluate", moved, "--json").json()["bpd"] == lines[-1]["test_bpd"]
+
+
+def test_a_refused_job_neither_adds_nor_removes_a_file_even_for_a_moment(tiny_data, tmp_path):
+    with RunDirectory(tmp_path).locked():
+        before = tmp_path.stat().st_mtime_ns
+        with pytest.raises(pixelcnn.UserError, match="another job"):
+            pixelcnn.train(TINY, dataset=arrays_of(tiny_data), workdir=tmp_path)
+        assert tmp_path.stat().st_mtime_ns == before
+
+
+def test_saves_in_several_threads_are_all_whole(tmp_path):
+    def save(number):
+        run, content = RunDirectory(tmp_path / str(number)), {"x": np.float32([number])}
+        with contextlib.closing(checkpoints.Writer(run, checkpoints.Retention(2, []))) as writer:
+            for step in range(3):
+                writer.save(step, dict.fromkeys(checkpoints.ITEMS, content))
+        return [checkpoints.read(run, step)["raw"]["x"].item() for step in run.saved_steps()]
+
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(save, range(4))) == [[number] * 2 for number in range(4)]
 
 
 @pytest.mark.parametrize("fault", [ZeroDivisionError, pixelcnn.UserError])

@@ -4,7 +4,6 @@ import jax
 import numpy as np
 
 from pixelcnn import console
-from pixelcnn.config import SAMPLERS
 from pixelcnn.data.split import Split
 from pixelcnn.inference import sampling, scoring
 from pixelcnn.lab.audit.subject import BATCH, Check, Subject, relative_error
@@ -98,7 +97,10 @@ def samplers(subject: Subject) -> Check:
     network, (images, labels, _) = subject.network.clone(precision="fp32"), subject.batch()
     given = Split.of(images[:, :8, :8], labels)
     sampler = sampling.Sampler(network, scoring.prepare(network, subject.params))
-    cached, plain = (sampler.sample(given, sampling.Options(), name) for name in SAMPLERS)
+    cached = sampler.sample(given, sampling.Options())
+    if not sampler.cache_serves(given.shape):
+        return Check("the samplers agree", True, "this network has only the plain sampler", applied=False)
+    plain = sampler.sample(given, sampling.Options(), "plain")
     gaps = np.abs(cached.astype(int) - plain).reshape(BATCH, -1)
     first = [int(gap[gap > 0][0]) for gap in gaps if gap.any()]
     detail = (

@@ -24,10 +24,13 @@ _CORNER = 32
 
 @dataclasses.dataclass(frozen=True)
 class Check:
+    """One that has not `applied` had nothing to test, and does not fail the audit."""
+
     name: str
     passed: bool
     detail: str
     rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    applied: bool = True
 
 
 class Tolerance(NamedTuple):
