@@ -31,7 +31,7 @@ NETWORK = (
     "prediction",
     "n_bits",
 )
-ARCHITECTURE = (*NETWORK, "class_conditional")
+ARCHITECTURE = ("network", *NETWORK, "class_conditional")
 """The settings that weights cannot be used without."""
 ARITHMETIC_TRAITS = frozenset({"precision", "devices", "microbatch_size", "deterministic"})
 """What changes a run only by rounding. A difference in anything else is a choice of model or recipe."""
@@ -72,6 +72,7 @@ def _free(default: Any, meaning: str, **limits: Any) -> Any:
 class Settings:
     """A checked set of settings. Build one with `Settings.of`."""
 
+    network: str = _defining("unet", "the architecture")
     n_resnet: int = _defining(5, "residual blocks in each stage", low=1, high=64)
     n_feature: int = _defining(160, "channels in each stream", low=1, high=4096)
     n_logistic_mix: int = _defining(10, "components in each pixel's mixture", low=1, high=1024)
@@ -158,6 +159,10 @@ class Settings:
             names += ["num_steps"] if self.num_steps else ["num_steps", "num_epochs"]
         return {name: getattr(self, name) for name in names}
 
+    def parts(self) -> dict[str, str]:
+        """The names of its parts, by kind."""
+        return {kind: name for kind in registry.KINDS if (name := getattr(self, kind, None))}
+
     def default_workdir(self) -> str:
         # Only departures from the defaults count, so that a new setting renames no one's run.
         changed = {name: value for name, value in self.defining().items() if value != getattr(Settings, name)}
@@ -233,11 +238,14 @@ def check(name: str, value: Any) -> Any:
     if not isinstance(value, accepted) or isinstance(value, bool) != (wanted is bool) or value == "":
         raise UserError(f"{name} must be {_KINDS[wanted]}, not {value!r}")
     value = wanted(value)
-    if (known := choices(name)) or name in registry.KINDS:
+    if name in registry.KINDS:  # whether it is registered matters only to those who use it, not to read a run's logs
+        if not re.fullmatch(registry.NAME, value.lower()):
+            registry.require(name, value)
+        return value.lower()
+    if known := rule.choices:
         value = value.lower()
         if value not in known:
-            hint = "; for one of your own, run the script that registers it" * (name in registry.KINDS)
-            raise UserError(f"{name} must be one of {', '.join(known) or 'the registered ones'}, not {value!r}{hint}")
+            raise UserError(f"{name} must be one of {', '.join(known)}, not {value!r}")
         return "fp32" if value == "highest" else value
     if wanted in (int, float):
         high = min(rule.high, MAX_INT) if wanted is int else rule.high

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import glob
 import importlib.util
 import logging
 import os
@@ -12,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pixelcnn.config import Settings
 from pixelcnn.errors import UserError, brief
 
 DETERMINISTIC_FLAGS = "--xla_gpu_exclude_nondeterministic_ops=true"
@@ -20,31 +22,16 @@ _NO_AUTOTUNING = "--xla_gpu_autotune_level=0"
 
 _CACHE_BYTES = 2 * 2**30
 _LLVM_LEVEL = "xla_backend_optimization_level"
-_ASYNC_DISPATCH = "jax_cpu_enable_async_dispatch"
 
 
-def configure(
-    wanted_platform: str | None = None,
-    deterministic: bool = False,
-    cross_compiles: bool = False,
-    as_notebook: bool = False,
-    alone: bool = True,
-) -> None:
-    """With `as_notebook`, only the programs that ask for `compiler_options` get them, as under `pixelcnn.train`.
-
-    A process that is one of several hosts is not `alone`.
-    """
+def configure(wanted_platform: str | None = None, deterministic: bool = False, cross_compiles: bool = False) -> None:
     if deterministic:
         add_xla_flags(DETERMINISTIC_FLAGS)
     if cross_compiles:
         add_xla_flags(_NO_AUTOTUNING)  # autotuning would run the kernels
     no_plugins = not any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
-    on_cpu = no_plugins or (wanted_platform or os.environ.get("JAX_PLATFORMS")) == "cpu"
-    inline = on_cpu and alone and not _has_virtual_devices()
-    if on_cpu:
-        _reuse_freed_memory(in_all_threads=not inline)
-        if not cross_compiles and not as_notebook:
-            _compile_quickly()
+    if no_plugins or (wanted_platform or os.environ.get("JAX_PLATFORMS")) == "cpu":
+        _reuse_freed_memory()
     gc.set_threshold(100_000)  # importing and tracing make millions of objects, nearly all of which stay
 
     import jax
@@ -55,8 +42,6 @@ def configure(
     sys.unraisablehook = _unless_orphaned
     if wanted_platform == "cpu":
         jax.config.update("jax_platforms", "cpu")
-    if inline:
-        jax.config.update(_ASYNC_DISPATCH, False)
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     cache = {
         "jax_compilation_cache_dir": str(home / "pixelcnn" / "xla"),
@@ -67,6 +52,20 @@ def configure(
     for option, value in cache.items():
         if option.upper() not in os.environ:
             jax.config.update(option, value)
+
+
+def in_cluster(settings: Settings) -> bool:
+    """Whether the run has several hosts, by its flags, the environment and device files. It asks no network."""
+    if settings.num_processes:
+        return settings.num_processes > 1
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        return True
+    if "TPU_WORKER_HOSTNAMES" in os.environ:
+        return "," in os.environ["TPU_WORKER_HOSTNAMES"]
+    # A Cloud TPU VM learns its peers only from its metadata, which its TPU driver reads in any case.
+    chips = glob.glob("/dev/accel[0-9]*") + glob.glob("/dev/vfio/[0-9]*")
+    wanted = (settings.platform or os.environ.get("JAX_PLATFORMS")) != "cpu" and "TPU_SKIP_MDS_QUERY" not in os.environ
+    return bool(chips and wanted and importlib.util.find_spec("libtpu"))
 
 
 def add_xla_flags(flags: str) -> None:
@@ -80,18 +79,11 @@ def is_deterministic() -> bool:
 
 
 def compiler_options() -> dict[str, Any]:
-    """What one program needs, in a process that was not configured, to give the same bits as in a command."""
+    """For a large program. On a CPU, LLVM's higher levels take twice as long to compile it, and gain nothing."""
     import jax
 
     is_set = _LLVM_LEVEL in os.environ.get("XLA_FLAGS", "")
     return {} if is_set or jax.default_backend() != "cpu" else {_LLVM_LEVEL: 1}
-
-
-def runs_inline() -> bool:
-    """Whether a program runs in the thread that calls it, so that it has ended when the call returns."""
-    import jax
-
-    return jax.default_backend() == "cpu" and not jax.config.read(_ASYNC_DISPATCH)
 
 
 @contextlib.contextmanager
@@ -128,26 +120,13 @@ def _unless_orphaned(failure: Any) -> None:
         sys.__unraisablehook__(failure)
 
 
-def _compile_quickly() -> None:
-    """LLVM's higher levels take twice as long, and gain nothing: the time is in libraries' matrix products."""
-    if _LLVM_LEVEL not in os.environ.get("XLA_FLAGS", ""):
-        add_xla_flags(f"--{_LLVM_LEVEL}=1")
-
-
-def _has_virtual_devices() -> bool:
-    has_flag = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    return has_flag or os.environ.get("JAX_NUM_CPU_DEVICES", "1") != "1"
-
-
-def _reuse_freed_memory(in_all_threads: bool) -> None:
+def _reuse_freed_memory() -> None:
     """Stops glibc from returning each step's scratch memory to the kernel.
 
     XLA's CPU backend allocates it anew for every call, and the page faults take a third of the step. Only the main
-    thread's arena keeps blocks of that size. Other threads can share it, but the compiler's then queue for its lock.
-    So where it can, a program runs inline in the main thread.
+    arena keeps blocks of that size, so all threads share that one.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
-        options = {mmap_max: 0, trim_threshold: -1} | ({arena_max: 1} if in_all_threads else {})
-        for option, value in options.items():
+        for option, value in {mmap_max: 0, trim_threshold: -1, arena_max: 1}.items():
             ctypes.CDLL(None).mallopt(option, value)

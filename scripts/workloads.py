@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import statistics
 import subprocess
@@ -16,14 +17,14 @@ import jax
 import numpy as np
 import psutil
 
-from pixelcnn import console
+from pixelcnn import console, runtime
 from pixelcnn.config import Settings
 from pixelcnn.data.split import Split
 from pixelcnn.inference import sampling, scoring
 from pixelcnn.model.network import build_network
 from pixelcnn.parallel import devices
 from pixelcnn.storage.run_directory import RunDirectory
-from pixelcnn.training import initialization, step
+from pixelcnn.training import step
 from pixelcnn.training.job import Job
 from pixelcnn.training.layout import Layout
 from pixelcnn.training.optimizer import Update
@@ -50,20 +51,20 @@ def matmul() -> Work:
 def _subject(settings: Settings) -> tuple[Any, Any, Split]:
     network = build_network(settings, 0)
     images = np.random.default_rng(0).integers(0, 256, (settings.batch_size, *SHAPE), np.uint8)
-    return network, initialization.draw(network, 3, 0), Split.of(images)
+    return network, network.draw_params(3, 0), Split.of(images)
 
 
 def train_step(settings: Settings) -> Work:
     network, params, images = _subject(settings)
     count = jax.device_count()
     layout = Layout.for_these_devices(settings, network, SHAPE)
-    state = devices.replicate(TrainState.initial(Update.of(settings), params))
+    state = devices.replicate(TrainState.initial(Update.of(settings, network), params))
     inputs = layout.batch(settings, images, 1), step.Controls.at(settings, 1, 1).for_devices(count)
 
     def work() -> object:
         nonlocal state
-        program = step.compiled(network, Update.of(settings), layout.images_shape(SHAPE))
-        state, report = program(*devices.arrived((state, *inputs)))
+        program = step.compiled(Update.of(settings, network), layout.images_shape(SHAPE))
+        state, report = program(state, *inputs)
         return report
 
     return work
@@ -71,20 +72,20 @@ def train_step(settings: Settings) -> Work:
 
 def score(settings: Settings) -> Work:
     network, params, images = _subject(settings)
-    kernels = scoring.prepare(network, params)
-    return lambda: scoring.Scores.of(scoring.batches(network, kernels, images)).mean
+    shared = devices.share(params)
+    return lambda: scoring.Scores.of(scoring.batches(network, shared, images)).mean
 
 
 def sample(settings: Settings) -> Work:
     network, params, images = _subject(settings)
-    sampler = sampling.Sampler(network, scoring.prepare(network, params))
+    sampler = sampling.Sampler(network, devices.share(params))
     return lambda: sampler.sample(images, sampling.Options(), batch_size=len(images))
 
 
 def compile_step(settings: Settings, count: int) -> Work:
     """For `count` devices, each with the settings' batch."""
-    images = 1, settings.batch_size, *SHAPE
-    return step.lower(build_network(settings, 0), Update.of(settings), images, jax.devices()[:count]).compile
+    update, images = Update.of(settings, build_network(settings, 0)), (1, settings.batch_size, *SHAPE)
+    return functools.partial(step.lower(update, images, jax.devices()[:count]).compile, runtime.compiler_options())
 
 
 def overhead(settings: Settings, folder: Path) -> dict[str, float]:
@@ -94,13 +95,13 @@ def overhead(settings: Settings, folder: Path) -> dict[str, float]:
     job = Job.prepare(settings, run)
     run.describe(settings, job.record())
     work = train_step(settings)
-    state = devices.replicate(TrainState.initial(job.update, initialization.draw(job.network, 3, 0)))
+    state = devices.replicate(TrainState.initial(job.update, job.network.draw_params(3, 0)))
     report = work()
     line = {"step": 1, "train_bpd": 8.0, "grad_norm": 1.0, "images_per_second": 1.0, "skipped_steps": 0}
 
     def exchange() -> object:
         controls = step.Controls.at(settings, 1, 1).for_devices(jax.device_count())
-        return devices.arrived((job.batch(1), controls)), devices.to_host(report)
+        return jax.device_put((job.batch(1), controls)), devices.to_host(report)
 
     def median(work: Work) -> float:
         return statistics.median(seconds(work) for _ in range(9))

@@ -1,15 +1,20 @@
 """Helpers that several test files share."""
 
+import atexit
 import contextlib
+import functools
+import hashlib
 import http.server
 import io
 import json
 import os
 import pickle
+import shutil
 import socket
 import subprocess
 import sys
 import tarfile
+import tempfile
 import threading
 from pathlib import Path
 from typing import NamedTuple
@@ -45,6 +50,17 @@ RELATIVE = {
     "optimizer": "muon_all",
     "weight_decay": 0.1,
 }
+
+
+@functools.cache
+def released(version):
+    """A folder with what that release stored and printed."""
+    archive, folder = ROOT / f"tests/storage/released/{version}.tar.xz", tempfile.mkdtemp(prefix="pixelcnn-released-")
+    line = f"{hashlib.sha256(archive.read_bytes()).hexdigest()}  {archive.name}"
+    assert line in archive.with_name("SHA256SUMS").read_text().splitlines(), "a release's archive must never change"
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    shutil.unpack_archive(archive, folder, filter="data")
+    return Path(folder)
 
 
 class Result(NamedTuple):
@@ -126,7 +142,7 @@ def smooth_images(count, shape=(8, 8, 3), seed=0):
 
 
 def random_params(network, channels=3, seed=0):
-    """Every parameter away from its initial value, with no compile. The blocks are stacked."""
+    """Every parameter away from its initial value, with no compile."""
     generator = np.random.default_rng(seed)
 
     def leaf(path, like):
@@ -213,14 +229,14 @@ def total_probability(network, params, shape, context=None):
     """The sum over every image of a shape; or, given a `context` image, over every value of its last pixels."""
     levels, count = 2**network.n_bits, int(np.prod(shape))
     images = np.stack(np.unravel_index(np.arange(levels**count), (levels,) * count), axis=1).astype(np.uint8)
-    kernels, pixels = network.kernels(params), count // shape[2]
+    pixels = count // shape[2]
     if context is not None:
         images = np.concatenate([np.tile(context.ravel()[:-count], (len(images), 1)), images], axis=1)
 
     @jax.jit
     def nats(images):
         labels = jax.numpy.zeros(len(images), "int32") if network.n_classes else None
-        each = network.output_distribution.log_prob(network.apply({"params": kernels}, images, labels), images)
+        each = network.output_distribution.log_prob(network.apply({"params": params}, images, labels), images)
         return each.reshape(len(images), -1)[:, -pixels:].sum(axis=1)
 
     batches = images.reshape(-1, min(len(images), 4096), *(shape if context is None else context.shape))

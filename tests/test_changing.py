@@ -1,14 +1,16 @@
 """The examples of docs/changing.md, cut out of that page and run as a user's own scripts."""
 
+import json
 import re
 
 import numpy as np
 import pytest
 
 import pixelcnn
+from pixelcnn import registry
 from tests.support import ROOT, log_of, smooth_images, succeed
 
-ATTENTION, *OTHER_PARTS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/changing.md").read_text(), re.DOTALL)
+MASKED, ATTENTION, *OTHER_PARTS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/changing.md").read_text(), re.DOTALL)
 
 CHECKS = """
 import sys
@@ -46,13 +48,32 @@ def train_sample_and_check(script, flags, folder):
 @pytest.mark.slow
 def test_the_attention_example_trains_is_causal_and_samples_from_its_own_distribution(tiny, cli, tmp_path):
     assert "Using the plain one" in train_sample_and_check(ATTENTION, [*tiny, "--extra_layer=attention"], tmp_path)
-    cli("evaluate", tmp_path / "run").assert_refused("attention", "the script that registers it")
+    succeed("export", "run", "m.safetensors", program=["mine.py"], cwd=tmp_path)
+    for model in ("run", "m.safetensors"):
+        cli("evaluate", tmp_path / model).assert_refused("attention", "the script that registers it (mine.py)")
+    assert cli("report", tmp_path, "--json").json()["groups"][0]["mean"] == log_of(tmp_path / "run")[-1]["test_bpd"]
+
+
+@pytest.mark.slow
+def test_the_network_example_trains_is_causal_and_samples_from_its_own_distribution(tiny_data, tmp_path):
+    flags = "--config=quick", f"--dataset={tiny_data}", "--num_steps=12", "--log_every_steps=3", "--batch_size=8"
+    flags += "--network=masked", "--optimizer=muon_all", "--dropout_rate=0.1", "--warmup_steps=0"
+    assert "Using the plain one" in train_sample_and_check(MASKED, flags, tmp_path)
+    assert json.loads((tmp_path / "run/run.json").read_text())["scripts"] == {"network": "mine.py"}
+
+
+@pytest.mark.parametrize("script", [MASKED, ATTENTION, *OTHER_PARTS], ids=lambda x: re.search(r'er\("(\w+)', x)[1])
+def test_each_example_is_a_whole_program(script, monkeypatch, capsys):
+    monkeypatch.setattr(registry, "_PARTS", {kind: dict(parts) for kind, parts in registry._PARTS.items()})
+    monkeypatch.setattr("sys.argv", ["mine.py", "--version"])
+    exec(script, {"__name__": "__main__"})
+    assert (capsys.readouterr().out, registry.has_additions()) == (f"{pixelcnn.__version__}\n", True)
 
 
 @pytest.mark.slow
 def test_the_distribution_the_optimiser_and_the_reader_work_together(tiny, tmp_path):
     np.savetxt(tmp_path / "images.csv", smooth_images(40).reshape(40, -1), "%d", ",")
-    script = "\n".join([*OTHER_PARTS, "from pixelcnn.cli import main", "if __name__ == '__main__': main()"])
+    script = "\n".join([*(part.partition("if __name__")[0] for part in OTHER_PARTS[:-1]), OTHER_PARTS[-1]])
     flags = (
         *tiny,
         "--dataset=images.csv",

@@ -37,10 +37,9 @@ class Model(Input):
     """A run directory, a model file or a packaged model, and with it the data that it was trained on."""
 
     def files(self) -> Iterator[str]:
-        from pixelcnn.storage import packaged
-        from pixelcnn.storage.models import describe
+        from pixelcnn.storage.models import describe, locate
 
-        yield str(packaged.locate(self))
+        yield str(locate(self))
         yield from Data(describe(self).settings.dataset).files()
 
 

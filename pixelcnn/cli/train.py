@@ -5,7 +5,6 @@ import argparse
 from pixelcnn import runtime
 from pixelcnn.cli import paths
 from pixelcnn.cli import settings as settings_flags
-from pixelcnn.parallel.cluster import in_cluster
 from pixelcnn.training.signals import StopRequest
 
 
@@ -19,14 +18,12 @@ def run(arguments: argparse.Namespace) -> None:
     stop = StopRequest().listen()
     settings = settings_flags.resolve(arguments)
     paths.check_workdir(settings.workdir or settings.default_workdir())
-    alone = not in_cluster(settings)
-    # LLVM's level changes the last bit of the first weights, and a notebook cannot set it for the whole process.
-    runtime.configure(settings.platform, settings.deterministic, as_notebook=not settings.num_processes, alone=alone)
+    runtime.configure(settings.platform, settings.deterministic)
 
     from pixelcnn.parallel import hosts
     from pixelcnn.training import loop
 
-    if alone:
+    if not runtime.in_cluster(settings):
         stop.exit_at_once()
         print(loop.train(settings, stop))
     else:

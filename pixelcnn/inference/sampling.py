@@ -1,16 +1,17 @@
-"""Draws images a batch at a time, with the cached sampler wherever it agrees with the network."""
+"""Draws images a batch at a time, with the network's cached sampler if it has one."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import flax.errors
 import jax
 import numpy as np
 
-from pixelcnn import console, registry
+from pixelcnn import console
 from pixelcnn.data.split import Images, Split
-from pixelcnn.errors import brief
-from pixelcnn.model import PixelCNN, cost, decoding
+from pixelcnn.errors import UserError
+from pixelcnn.model import sampling
+from pixelcnn.model.network import Network
 from pixelcnn.parallel import devices
 
 _TOLERANCE = 1e-4  # relative, in the L2 norm; float32's rounding gives about 1e-6
@@ -25,82 +26,67 @@ class Options(NamedTuple):
     temperature: Any = 1.0
 
 
-class _Disagrees(Exception):
-    """The cached sampler does not compute what the network does."""
-
-
 def blank(count: int, shape: tuple[int, int, int], labels: np.ndarray | None) -> Split:
     """Nothing to start from, for drawing whole images."""
     return Split(lambda indices: np.zeros((len(indices), *shape), np.uint8), shape, np.arange(count), labels)
 
 
 class Sampler:
-    """For one set of weights. The cached sampler is checked against the network once for each size of image."""
+    """For parameters from `devices.share`. The cache is checked against the network once for each size of image."""
 
-    def __init__(self, network: PixelCNN, kernels: Any) -> None:
-        self._network, self._kernels = network, kernels
-        self._cache_serves: dict[tuple[int, ...], bool] = {}
-
-    def cache_serves(self, shape: tuple[int, ...]) -> bool:
-        return self._cache_serves.get(shape, True)
+    def __init__(self, network: Network, params: Any) -> None:
+        self._network, self._params = network, params
+        self._checked: set[tuple[int, ...]] = set()
 
     def sample(self, given: Split, options: Options, method: str = "cached", batch_size: int | None = None) -> Images:
         """Draws the pixels that are not kept. Image i's noise depends on the seed and i alone."""
-        network, method = self._network, method if self._cache_serves.get(given.shape, True) else "plain"
-        count, most = jax.local_device_count(), 64 if jax.default_backend() == "cpu" else 256
-        memory = cost.sampling_bytes if method == "cached" else cost.scoring_bytes
-        each = devices.per_device_batch(len(given), batch_size, memory(network, given.shape), most)
-        spread = Options(
-            np.full(count, options.seed, np.int32),
-            np.full((count, *given.shape[:2]), options.keep, bool),
-            np.full(count, options.temperature, np.float32),
-        )
+        network, cached = self._network, method == "cached" and self._network.has_cache
+        if method == "cached" and not cached:
+            console.say("This network has no cached sampler. Using the plain one, which is slow.")
+        memory, most = network.memory(given.shape), 64 if jax.default_backend() == "cpu" else 256
+        each = devices.per_device_batch(len(given), batch_size, memory.sampling if cached else memory.scoring, most)
+        keep = np.full(given.shape[:2], options.keep, bool)
+        shared = self._params, Options(np.int32(options.seed), keep, np.float32(options.temperature))
         images = np.empty((len(given), *given.shape), np.uint8)
-        try:
-            with console.progress("drawing images", len(given)) as advance:
-                for numbers, inputs in devices.batches(given, batch_size, each, network.n_classes > 0):
-                    if method == "cached" and given.shape not in self._cache_serves:
-                        drawn = _draw_and_check(network, self._kernels, inputs, spread)
-                        self._cache_serves[given.shape] = True
-                    else:
-                        drawn = _draw(network, method)(self._kernels, inputs, spread)
-                    images[numbers] = devices.unshard(drawn[0], len(numbers))
-                    advance(len(numbers))
-        except _Disagrees as reason:
-            console.say(f"The cached sampler cannot serve this network ({reason}). Using the plain one, which is slow.")
-            self._cache_serves[given.shape] = False
-            return self.sample(given, options, "plain", batch_size)
+        with console.progress("drawing images", len(given)) as advance:
+            for numbers, batch in devices.batches(given, batch_size, each, network.n_classes > 0):
+                drawn = _draw(network, cached)(shared, batch)
+                if cached and given.shape not in self._checked:
+                    _check(network, shared, batch, drawn)
+                    self._checked.add(given.shape)
+                images[numbers] = np.asarray(drawn[0])[: len(numbers)]
+                advance(len(numbers))
         return images
 
 
-def _draw_and_check(network: PixelCNN, kernels: Any, inputs: Any, options: Options) -> Any:
-    """A cached draw, once the whole network has given the same outputs for the first image.
+def _check(network: Network, shared: Any, batch: Any, drawn: Any) -> None:
+    """The whole network must give the first image the outputs that it was drawn from.
 
     The check is in float32, since coarser rounding would hide a small disagreement.
     """
-    exact, first = network.clone(precision="fp32"), jax.tree.map(lambda x: x[:, :1], inputs)
-    try:
-        drawn = _draw(network, "cached")(kernels, inputs, options)
-        images, cached = drawn if network == exact else _draw(exact, "cached")(kernels, first, options)
-    except (TypeError, ValueError, IndexError, flax.errors.FlaxError) as error:  # a layer needs the whole image
-        raise _Disagrees(brief(error)) from error
-    rows = max(1, _CHECKED_PIXELS // images.shape[3])
-    whole = np.asarray(_outputs(exact)(kernels, np.asarray(images)[:, :1, :rows], first[1]))[0, 0]
-    if np.linalg.norm(np.asarray(cached)[0, :rows] - whole) > _TOLERANCE * np.linalg.norm(whole):
-        raise _Disagrees("a layer looks at other pixels in a way that it does not cache")
-    return drawn
+    exact, first = network.clone(precision="fp32"), np.zeros(jax.local_device_count(), int)
+    batch = jax.tree.map(lambda x: x[first], batch)
+    images, cached = map(np.asarray, drawn if network == exact else _draw(exact, True)(shared, batch))
+    rows = max(1, _CHECKED_PIXELS // images.shape[2])
+    whole = np.asarray(_outputs(exact)(shared[0], (images[first, :rows], batch[1])))[0]
+    if np.linalg.norm(cached[0, :rows] - whole) > _TOLERANCE * np.linalg.norm(whole):
+        raise UserError(
+            "the cached sampler does not compute what the network does, so its images would be wrong: "
+            "use --sampler=plain"
+        )
 
 
-@registry.cached(8)  # checkpoints of one network share the compiled programs
-def _draw(network: PixelCNN, sampler: str) -> Callable[..., Any]:
-    def draw(kernels: Any, inputs: Any, options: Options) -> Any:
-        given, labels, numbers = inputs
+@functools.lru_cache(8)  # checkpoints of one network share the compiled programs
+def _draw(network: Network, cached: bool) -> Callable[..., Any]:
+    def draw(shared: Any, batch: Any) -> Any:
+        (params, options), (given, labels, numbers) = shared, batch
         keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(options.seed, impl="threefry2x32"), numbers)
-        return decoding.sample(network, sampler, kernels, keys, given, labels, options.keep, options.temperature)
+        images, outputs = sampling.sample(network, cached, params, keys, given, labels, *options[1:])
+        return images, outputs[None]
 
-    return devices.local_pmap(draw, f"the {sampler} sampler")
+    return devices.spread(draw, f"the {'cached' if cached else 'plain'} sampler")
 
 
-@registry.cached(4)
-def _outputs(network: PixelCNN) -> Callable[..., Any]:
-    return devices.local_pmap(lambda kernels, *inputs: network.apply({"params": kernels}, *inputs), "a check of it")
+@functools.lru_cache(4)
+def _outputs(network: Network) -> Callable[..., Any]:
+    return devices.spread(lambda params, batch: network.apply({"params": params}, *batch), "a check of it")

@@ -4,7 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from pixelcnn.data.split import Split
-from pixelcnn.model import PixelCNN, cost
+from pixelcnn.model.network import Network
 
 SMALLEST = 64
 _MOST_BYTES = 2 * 2**30
@@ -22,18 +22,18 @@ class Span(NamedTuple):
         return slice(self.scored.start - self.seen.start, self.scored.stop - self.seen.start)
 
 
-def side_for(network: PixelCNN, images: Split, wanted: int | None = None) -> int | None:
+def side_for(network: Network, images: Split, wanted: int | None = None) -> int | None:
     """The largest tile's side. None means that the images can be scored as they are, in batches."""
     if images.is_ordinary and (not wanted or max(images.shape[:2]) <= wanted):
         return None
     # From the model alone, so that every machine gives the same score.
-    fitting = (side for side in (512, 256, 128) if cost.scoring_bytes(network, (side, side, 3)) <= _MOST_BYTES)
+    fitting = (side for side in (512, 256, 128) if network.memory((side, side, 3)).scoring <= _MOST_BYTES)
     return wanted or next(fitting, SMALLEST)
 
 
-def cut(network: PixelCNN, shape: tuple[int, ...], side: int) -> list[tuple[Span, Span]]:
+def cut(network: Network, shape: tuple[int, ...], side: int) -> list[tuple[Span, Span]]:
     """Each pixel is scored by one tile, which also sees a margin above it and to both sides."""
-    margin = 16 if side < 128 or network.n_resolutions == 1 else 32
+    margin = min(network.reach, 16 if side < 128 else side // 4)
     return list(itertools.product(_spans(shape[0], side, margin, 0), _spans(shape[1], side, margin, margin)))
 
 
@@ -42,7 +42,7 @@ def padded_length(length: int, side: int) -> int:
 
 
 def _spans(length: int, side: int, before: int, after: int) -> list[Span]:
-    step = (side - before - after) // 16 * 16  # so that every tile meets the U-Net's strides as the whole image does
+    step = (side - before - after) // 16 * 16  # so that every tile meets a network's strides as the whole image does
     starts = range(0, max(length - side, 0) + step, step)
     edges = [0, *(start + before for start in starts[1:]), length]
     return [

@@ -17,9 +17,8 @@ from pixelcnn.data import depth
 from pixelcnn.data.split import Images, Split, as_labels
 from pixelcnn.errors import UserError
 from pixelcnn.inference import masks, sampling, scoring, selection, tiles
-from pixelcnn.model import weights
 from pixelcnn.parallel import devices
-from pixelcnn.storage.saved_model import SavedModel
+from pixelcnn.storage.records import SavedModel
 
 
 class TrainedModel:
@@ -42,9 +41,9 @@ class TrainedModel:
         self.n_bits = saved.settings.n_bits
         self.precision = canonical_precision(precision or saved.settings.precision)
         self.network = saved.network(self.precision)
-        params = saved.params(source)
-        self.params, self._kernels = weights.unstack(params), scoring.prepare(self.network, params)
-        self._sampler = sampling.Sampler(self.network, self._kernels)
+        self.params = saved.params(source)
+        self._shared = devices.share(self.params)
+        self._sampler = sampling.Sampler(self.network, self._shared)
 
     def bits_per_dim(
         self,
@@ -71,7 +70,7 @@ class TrainedModel:
         """Bits per dimension at each pixel, a batch at a time. An image's mean is its `bits_per_dim`."""
         if tile is not None:
             _require_whole("tile", tile, tiles.SMALLEST, MAX_INT)
-        return scoring.batches(self.network, self._kernels, self._given(images, labels), _checked(batch_size), tile)
+        return scoring.batches(self.network, self._shared, self._given(images, labels), _checked(batch_size), tile)
 
     def log_prob(self, images: ArrayLike, labels: ArrayLike | None = None) -> Float[jax.Array, "*count"]:
         """Each image's log-probability in nats, as a jax function: `jit`, `vmap` and `grad` work.
@@ -91,7 +90,7 @@ class TrainedModel:
             if not isinstance(labels, jax.core.Tracer):
                 labels = self._checked_labels(labels, len(batch))
             labels = jnp.broadcast_to(jnp.asarray(labels), len(batch))
-        return scoring.log_prob(self.network, self._plain_kernels, batch, labels).reshape(x.shape[:-3])
+        return scoring.log_prob(self.network, self._uncommitted, batch, labels).reshape(x.shape[:-3])
 
     def sample(
         self,
@@ -147,9 +146,10 @@ class TrainedModel:
         return whole
 
     @functools.cached_property
-    def _plain_kernels(self) -> Any:
+    def _uncommitted(self) -> Any:
+        """On no particular device, so that `log_prob` runs where its images are."""
         with jax.ensure_compile_time_eval():  # the first use may be inside the caller's `jit`
-            return jax.device_put(devices.to_host(self._kernels))
+            return jax.device_put(self.params)
 
     def _best_of(
         self, draws: int, given: Split, options: sampling.Options, sampler: str, batch_size: int | None

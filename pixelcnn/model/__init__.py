@@ -2,6 +2,6 @@
 
 from pixelcnn.model.distribution import Distribution
 from pixelcnn.model.logistic_mixture import bits_per_dim, log_likelihood
-from pixelcnn.model.network import PixelCNN
+from pixelcnn.model.unet import PixelCNN
 
 __all__ = ["Distribution", "PixelCNN", "bits_per_dim", "log_likelihood"]

@@ -4,10 +4,11 @@ import abc
 import math
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Float, Int, UInt8
+from jaxtyping import Float, Int, Key, UInt8, UInt32
 
 
 class Distribution(abc.ABC):
@@ -20,7 +21,7 @@ class Distribution(abc.ABC):
 
     @classmethod
     def for_network(cls, network: Any) -> Self:
-        """Override this to read settings from the `PixelCNN`."""
+        """Override this to read settings from the network."""
         return cls()
 
     @abc.abstractmethod
@@ -41,7 +42,11 @@ class Distribution(abc.ABC):
 
     def pixel_bits(self, outputs: Array, pixels: Array) -> Float[Array, "*pixels"]:
         """Each pixel's cost in bits for each of its colours. Its mean over an image is the loss."""
-        return self.log_prob(outputs, pixels) * (-1 / (pixels.shape[-1] * math.log(2)))
+        return to_bits(self.log_prob(outputs, pixels), pixels.shape[-1])
+
+
+def to_bits(nats: Array, channels: int) -> Array:
+    return nats * (-1 / (channels * math.log(2)))
 
 
 def scale(pixels: ArrayLike, levels: int = 256) -> Array:
@@ -56,3 +61,9 @@ def categorical(
     logits -= logits.max(axis=-1, keepdims=True)
     cumulative = jnp.cumsum(jnp.exp(logits / jnp.maximum(temperature, 1e-6)), axis=-1)
     return (cumulative[..., :-1] < uniform * cumulative[..., -1:]).sum(axis=-1, keepdims=True)
+
+
+def random_words(keys: Key[Array, " batch"], shape: tuple[int, ...]) -> UInt32[Array, "batch *shape"]:
+    # Drawn flat: given several short axes, the CPU's compiler unrolls them all and takes minutes.
+    words = jax.vmap(lambda key: jax.random.bits(key, (math.prod(shape),), jnp.uint32))(keys)
+    return words.reshape(-1, *shape)

@@ -1,13 +1,8 @@
-"""The PixelCNN++ network (Salimans et al., 2017).
+"""What the rest of the package needs of a network. `unet` and `registered` are the implementations."""
 
-Two U-Nets of the same shape run over the image. The `above` stream sees the rows above a pixel. The
-`left` stream sees those and the pixels to its left. Each of its blocks takes the matching block of
-`above` as a side input, and it alone reaches the head.
-"""
-
-import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -19,192 +14,36 @@ from jaxtyping import Float, Int, Key
 
 from pixelcnn import config, registry
 from pixelcnn.errors import UserError
-from pixelcnn.model import variants, weights
-from pixelcnn.model.activations import concat_elu, dropout, dropout_masks, elu, gate, hidden_elu
-from pixelcnn.model.distribution import Distribution
-from pixelcnn.model.layers import Context, Conv, Downsample, Upsample
-from pixelcnn.model.precision import Arithmetic, Policy, in_float32
-from pixelcnn.model.prediction import Prediction, View
-from pixelcnn.model.relative import Relative
-from pixelcnn.model.traversal import ABOVE, LEFT, POINT, Traversal, Window
-from pixelcnn.model.weights import Params
+from pixelcnn.model import cost
+from pixelcnn.model.distribution import Distribution, to_bits
+from pixelcnn.model.precision import Policy
 
-RESOLUTIONS = ("full", "half", "quarter", "eighth", "sixteenth")
+Params = dict[str, Any]
+"""A network's parameters as Linen's `init` gives them, and as files store them."""
 
-Activations = list[list[Array]]
-"""What `above` hands to `left`: for each resolution, one array for each block."""
+Choose = Callable[[Array, Array, Array], tuple[Array, Any]]
+"""For a sampler. Given a pixel's outputs (batch, outputs), row and column: its value, and anything to record."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Spec:
-    """The part of `PixelCNN`'s settings that its inner modules share."""
+class Given(NamedTuple):
+    """What a network is told besides the images."""
 
-    blocks: int
-    features: int
-    resolutions: int
-    shortcuts: bool
-    dropout_rate: float
-    variant: variants.Variant
-    policy: Policy
+    one_hot: Float[Array, "batch classes"] | None = None
+    dropout_keys: Key[Array, " batch"] | None = None  # only in training
+    widths: Int[Array, "batch 1 1 1"] | None = None  # of each image, if the columns after that are padding
 
 
-class Stem(nn.Module):
-    """Turns what is seen of the pixels into the two streams, shifted so that no pixel sees itself."""
+class Axes(NamedTuple):
+    """Which axes of a matrix are its inputs and its outputs. Any others count separate matrices."""
 
-    spec: Spec
-
-    @nn.compact
-    def __call__(self, view: View, context: Context) -> tuple[Array, Array]:
-        spec = self.spec
-        x = jnp.concatenate([view.pixels, jnp.ones_like(view.pixels[..., :1])], axis=-1)  # tells image from padding
-
-        def conv(name: str, window: Window, x: Array) -> Array:
-            layer = Conv(spec.features, window, spec.policy.arithmetic("stem"), spec.variant.initializer, name=name)
-            return layer(spec.policy.pixels(x), context)
-
-        above = _shift(conv("above", ABOVE, x), axis=1)
-        previous_row = _shift(conv("previous_row", Window(1, 3, left=1), x), axis=1)
-        left = previous_row + _shift(conv("previous_column", Window(2, 1, left=0), x), axis=2)
-        return above, left if view.earlier is None else left + conv("neighbours", POINT, view.earlier)
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
 
 
-def _shift(x: Array, axis: int) -> Array:
-    """Moves x one step down or right, leaving zeros."""
-    return jax.lax.pad(x, jnp.float32(0), [(1, -1, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)])
+class Network(nn.Module):
+    """A causal network for images of 1 or 3 channels and any size. A subclass must define `run`, and may change more.
 
-
-class GatedBlock(nn.Module):
-    """A gated residual block, with an optional side input."""
-
-    spec: Spec
-    window: Window
-    arithmetic: Arithmetic
-
-    @nn.compact
-    def __call__(self, x: Array, side: list[Array], mask: Array | None, context: Context) -> Array:
-        spec, arithmetic = self.spec, self.arithmetic
-        conv = functools.partial(Conv, arithmetic=arithmetic, initializer=spec.variant.initializer)
-
-        y = conv(spec.features, self.window, name="conv1")(concat_elu([x], arithmetic), context)
-        if side:
-            y += conv(spec.features, POINT, name="skip")(concat_elu(side, arithmetic), context)
-        if side or spec.variant.always_activates:
-            y = hidden_elu(y, arithmetic)
-        if mask is not None:
-            y = dropout(y, mask, spec.dropout_rate)
-        y = conv(2 * spec.features, self.window, init_scale=0.1, name="conv2")(y, context)
-        if context.one_hot is not None:
-            shape = (context.one_hot.shape[-1], y.shape[-1])
-            draw = nn.initializers.normal(spec.variant.initializer.std)
-            table = self.param("class_bias", draw, shape, jnp.float32)
-            # Not a matrix product, which some devices would round; not a gather, whose gradient races.
-            y += jnp.sum(context.one_hot[:, None, None, :, None] * table, axis=-2)
-        return x + gate(y, arithmetic)
-
-
-class Level(nn.Module):
-    """One stream at one resolution: encoder blocks, the next coarser level, decoder blocks.
-
-    Below the top, a level takes patches of the finer one and ends by upsampling. The coarsest level has the
-    `extra_layer`, if there is one, in place of a coarser level.
-    """
-
-    spec: Spec
-    window: Window
-    extra_layer: str | None = None
-    depth: int = 0
-
-    @nn.compact
-    def __call__(self, x: Array, above: Activations | None, context: Context) -> tuple[Array, Activations]:
-        spec, coarsest = self.spec, self.depth == self.spec.resolutions - 1
-        arithmetic = spec.policy.arithmetic(RESOLUTIONS[self.depth])
-        resampling = spec.features, self.window, arithmetic, spec.variant.initializer
-        if self.depth:
-            x = Downsample(*resampling, name="down")(x, context)
-
-        masks = self._masks(x, 2 * spec.blocks + (not coarsest), context)
-        sides = [[side] for side in above[0]] if above else [[] for _ in masks]
-        encoded = [x, *self._stage("encoder", x, sides[: spec.blocks], masks[: spec.blocks], context)]
-
-        def run(level: nn.Module, patches: Array, traversal: Traversal) -> tuple[Array, Activations]:
-            return level(patches, above and above[1:], dataclasses.replace(context, traversal=traversal))
-
-        x, deeper = encoded[-1], Activations()
-        if not coarsest:
-            coarser = Level(spec, self.window, self.extra_layer, self.depth + 1, name=RESOLUTIONS[self.depth + 1])
-            x, deeper = context.traversal.descend(coarser, x, self.window, run)
-        elif self.extra_layer:
-            with in_float32("extra_layer"):
-                x = registry.get("extra_layer", self.extra_layer)(name=weights.EXTRA_LAYER)(x)
-
-        sides = sides[spec.blocks :]
-        if spec.shortcuts:
-            sides = [[*side, skip] for side, skip in zip(sides, encoded[: len(sides)][::-1], strict=True)]
-        decoded = self._stage("decoder", x, sides, masks[spec.blocks :], context)
-        x = Upsample(*resampling, name="up")(decoded[-1], context) if self.depth else decoded[-1]
-        passed = encoded[1:] if spec.variant.encoder_passes_outputs else encoded[:-1]
-        return x, ([] if above else [passed + decoded, *deeper])
-
-    @nn.nowrap
-    def _stage(self, name: str, x: Array, sides: list[list[Array]], masks: list[Any], context: Context) -> list[Array]:
-        """The output of each block in a chain. Where `PixelCNN.kernels` left them stacked, it is a `scan`."""
-        arithmetic = self.spec.policy.arithmetic(RESOLUTIONS[self.depth], in_block=True)
-        block = functools.partial(GatedBlock, self.spec, self.window, arithmetic)
-        if not self.has_variable("params", name):
-            outputs = [x]
-            for i, (side, mask) in enumerate(zip(sides, masks, strict=True)):
-                outputs.append(block(name=f"{name}_{i}")(outputs[-1], side, mask, context))
-            return outputs[1:]
-
-        def turn(x: Array, inputs: Any) -> tuple[Array, Array]:
-            params, (side, mask) = inputs
-            y: Any = block(parent=None).apply({"params": params}, x, side, mask, context)
-            return y, y
-
-        inputs = jax.tree.map(lambda *each: jnp.stack(each), *zip(sides, masks, strict=True))
-        return list(jnp.unstack(jax.lax.scan(turn, x, (self.get_variable("params", name), inputs))[1]))
-
-    @nn.nowrap
-    def _masks(self, x: Array, count: int, context: Context) -> list[Array] | list[None]:
-        if context.dropout_keys is None or self.spec.dropout_rate == 0:
-            return [None] * count
-        number = 2 * self.depth + (self.window == LEFT)
-        keys = jax.vmap(jax.random.fold_in, (0, None))(context.dropout_keys, number)
-        return dropout_masks(keys, count, (*x.shape[1:3], 2 * self.spec.features), self.spec.dropout_rate)
-
-
-class Head(nn.Module):
-    """Turns the `left` stream into the outputs that the `Prediction` makes the distribution's parameters of."""
-
-    spec: Spec
-
-    @nn.compact
-    def __call__(self, x: Array, prediction: Prediction, channels: int, context: Context) -> Array:
-        variant, arithmetic = self.spec.variant, self.spec.policy.arithmetic("head")
-        first_scale = prediction.head_scale or variant.head_scale
-        layer = Conv(prediction.width(channels), POINT, arithmetic, variant.initializer, first_scale, name="dense")
-        return layer(elu(x), context)
-
-
-class PixelCNN(nn.Module):
-    """PixelCNN++ for images of 1 or 3 channels and any size.
-
-    `init` sets each layer's gain and bias from the images that it is given, so give it real ones.
-
-    Attributes:
-        n_resnet: blocks in each stage.
-        n_feature: channels in each stream.
-        n_logistic_mix: components in each pixel's mixture.
-        dropout_rate: applies when `train` is true.
-        n_classes: 0 for a model that takes no labels.
-        variant: "paper" or "flax_example".
-        precision: the convolutions' arithmetic, as the setting of that name.
-        distribution: what the outputs mean: "logistic_mixture", "softmax" or a registered name.
-        shortcuts: whether decoder blocks see the encoder's activations.
-        n_resolutions: levels of the U-Net, from 1 to 5.
-        extra_layer: the registered name of a module to apply at the coarsest resolution.
-        prediction: "direct", or "relative" to see and predict each pixel relative to its neighbours.
-        n_bits: each colour has 2 ** n_bits levels.
+    The attributes are the settings of those names, and `n_classes`, which is 0 for a model that takes no labels.
     """
 
     n_resnet: int = 5
@@ -220,17 +59,10 @@ class PixelCNN(nn.Module):
     extra_layer: str | None = None
     prediction: str = "direct"
     n_bits: int = 8
+    # What the names above stood for. Programs are cached by network, so a part that is registered anew compiles anew.
+    parts: tuple[tuple[str, Any], ...] = ()
 
-    def setup(self) -> None:
-        for name in ("distribution", "n_resolutions", "extra_layer", "n_bits"):
-            config.check(name, getattr(self, name))
-        config.check_prediction(self.prediction, self.distribution)
-        sizes = self.n_resnet, self.n_feature, self.n_resolutions, self.shortcuts, self.dropout_rate
-        spec = Spec(*sizes, variants.named(self.variant), Policy.of(self.precision))
-        self.stem = Stem(spec)
-        self.above = Level(spec, ABOVE)
-        self.left = Level(spec, LEFT, self.extra_layer)
-        self.head = Head(spec)
+    must_see: ClassVar[tuple[tuple[int, int], ...]] = ()  # steps (down, right) to pixels that `audit` checks it uses
 
     def __call__(
         self,
@@ -239,6 +71,7 @@ class PixelCNN(nn.Module):
         *,
         train: bool = False,
         dropout_keys: Key[Array, " batch"] | None = None,
+        widths: Array | None = None,
     ) -> Float[Array, "batch rows columns outputs"]:
         """For each pixel, the parameters of its `output_distribution`, given the pixels before it.
 
@@ -247,24 +80,35 @@ class PixelCNN(nn.Module):
             labels: needed if and only if `n_classes` is set.
             train: switches dropout on, drawn from `dropout_keys` or else from the "dropout" stream.
             dropout_keys: one for each image, for masks that do not depend on how a batch is split.
+            widths: as in `Given`, for a network that `takes_padding`.
         """
         images = jnp.asarray(images)
         if images.shape[-1] not in (1, 3):
             raise ValueError(f"images must have 1 or 3 channels, not {images.shape[-1]}")
         if train and dropout_keys is None and self.dropout_rate:
             dropout_keys = jax.random.split(self.make_rng("dropout"), len(images))
-        keys = dropout_keys if train else None
-        return self.run(images, Context(Traversal(), self.one_hot(labels), keys, self.is_initializing()))
+        return self.run(images, Given(self.one_hot(labels), dropout_keys if train else None, widths))
 
-    def run(self, images: Array, context: Context) -> Array:
-        view = self.predictor.observe(images, context.traversal.columns(images))
-        above, left = self.stem(view, context)
-        _, activations = self.above(above, None, context)
-        return self.predict(left, activations, view, images.shape[-1], context)
+    def run(self, images: Array, given: Given) -> Array:
+        raise NotImplementedError
 
-    def predict(self, left: Array, above: Activations, view: View, channels: int, context: Context) -> Array:
-        left, _ = self.left(left, above, context)
-        return self.predictor.parameters(self.head(left, self.predictor, channels, context), view)
+    @nn.nowrap
+    def log_prob(
+        self, params: Params, images: Array, labels: Array | None, **how: Any
+    ) -> Float[Array, "batch rows columns"]:
+        """Each pixel's, in nats. `how` are the keywords of `__call__`."""
+        outputs: Any = self.apply({"params": params}, images, labels, **how)
+        return self.output_distribution.log_prob(outputs, images)
+
+    @nn.nowrap
+    def pixel_bits(self, params: Params, images: Array, labels: Array | None, **how: Any) -> Array:
+        return to_bits(self.log_prob(params, images, labels, **how), images.shape[-1])
+
+    @nn.nowrap
+    def one_hot(self, labels: ArrayLike | None) -> Array | None:
+        if (labels is None) != (self.n_classes == 0):
+            raise ValueError("labels go with a class-conditional model (n_classes > 0), and only with one")
+        return None if labels is None else jax.nn.one_hot(labels, self.n_classes, dtype=jnp.float32)
 
     @property
     def output_distribution(self) -> Distribution:
@@ -276,41 +120,133 @@ class PixelCNN(nn.Module):
         return distribution
 
     @property
-    def predictor(self) -> Prediction:
-        kinds: dict[str, type[Prediction]] = {"direct": Prediction, "relative": Relative}
-        return kinds[self.prediction](self.output_distribution)
+    def policy(self) -> Policy:
+        return Policy.of(self.precision)
+
+    @property
+    def unused(self) -> tuple[str, ...]:
+        """The settings that mean nothing to it, and so must stay at their defaults."""
+        return "variant", "shortcuts", "n_resolutions", "extra_layer", "prediction", "init_batch_size"
+
+    @property
+    def groups(self) -> tuple[str, ...]:
+        """The parts of it that `Policy.only` can name."""
+        return "pixels", "stem", "body", "head"
+
+    # For training.
 
     @nn.nowrap
-    def kernels(self, params: Params, training: bool = False) -> Params:
-        """Stacked parameters, normalised, as `apply` runs fastest with them.
-
-        XLA's time to compile or load a CPU program grows with the square of its length. So there the training
-        step, which is the longest, keeps the blocks stacked and loops over them.
-        """
-        loops = training and self.n_resnet > 1 and Policy.of(self.precision).platform == "cpu"
-        return weights.normalize(params) if loops else weights.unstack(weights.normalize(params))
+    def draw_params(self, channels: int, seed: int) -> Params:
+        """Random parameters, on the host. They must not depend on the precision or the number of devices."""
+        return jax.device_get(jax.jit(functools.partial(_init, self, channels))(np.int32(seed)))
 
     @nn.nowrap
-    def one_hot(self, labels: ArrayLike | None) -> Array | None:
-        if (labels is None) != (self.n_classes == 0):
-            raise ValueError("labels go with a class-conditional model (n_classes > 0), and only with one")
-        return None if labels is None else jax.nn.one_hot(labels, self.n_classes, dtype=jnp.float32)
+    def calibrate(self, params: Params, images: np.ndarray, labels: Any, dropout_keys: Array) -> Params:
+        """Data-dependent initialisation."""
+        return params
+
+    @nn.nowrap
+    def matrix_axes(self, path: tuple[str, ...], ndim: int) -> Axes | None:
+        """The axes of a parameter that Muon and weight decay should reach, and None for any other."""
+        if ndim < 2 or path[-1].endswith(("bias", "scale", "embedding")):
+            return None
+        inputs = 1 if path[-2:-1] in (("query",), ("key",), ("value",)) else ndim - 1  # Flax's attention has heads last
+        return Axes(tuple(range(inputs)), tuple(range(inputs, ndim)))
+
+    @nn.nowrap
+    def pack(self, tree: Any) -> Any:
+        """Rearranges parameters, or a tree that holds several sets of them, for the training step."""
+        return tree
+
+    @nn.nowrap
+    def unpack(self, tree: Any) -> Any:
+        return tree
+
+    @nn.nowrap
+    def fold(self, packed: Any) -> Params:
+        """What `apply` takes, from packed parameters. A step does this once for all its micro-batches."""
+        return packed
+
+    # For scoring and sampling.
+
+    @property
+    def reach(self) -> int:
+        """How many pixels of context a tile of a large image needs, above and to each side."""
+        return 32
+
+    @property
+    def stride(self) -> int:
+        """After how many rows or columns its treatment of pixels repeats."""
+        return 1
+
+    @property
+    def takes_padding(self) -> bool:
+        return False
+
+    @property
+    def has_cache(self) -> bool:
+        """Whether it has `decode`."""
+        return False
+
+    @nn.nowrap
+    def decode(self, params: Params, shape: tuple[int, ...], labels: Array | None, choose: Choose) -> tuple[Array, Any]:
+        """What `sampling.decode_plain` gives, with each activation computed once."""
+        raise NotImplementedError
+
+    @nn.nowrap
+    def memory(self, shape: cost.Shape) -> cost.Memory:
+        results = 4 * products(self, shape).results
+        scoring = results + 40 * shape[0] * shape[1] * self.output_distribution.width(shape[2])
+        return cost.Memory(training=5 * results + scoring, scoring=scoring, sampling=scoring)
 
 
-def build_network(settings: config.Settings, classes: int, precision: str | Policy | None = None) -> PixelCNN:
-    return PixelCNN(
+def build_network(settings: config.Settings, classes: int, precision: str | Policy | None = None) -> Network:
+    from pixelcnn.model.registered import Registered
+
+    parts = {kind: registry.get(kind, name) for kind in registry.OF_A_MODEL if (name := getattr(settings, kind))}
+    network = (parts["network"] if issubclass(parts["network"], Network) else Registered)(
         **{name: getattr(settings, name) for name in (*config.NETWORK, "dropout_rate")},
         n_classes=classes if settings.class_conditional else 0,
         precision=precision or settings.precision,
+        parts=tuple(parts.items()),
     )
+    for name in network.unused:
+        if (value := getattr(settings, name)) != (default := getattr(config.Settings, name)):
+            raise UserError(f"network={settings.network} has no use for {name}={value}: leave it at {default}")
+    return network
 
 
-def parameter_shapes(network: PixelCNN, channels: int) -> Params:
-    """The stacked parameters, as `ShapeDtypeStruct`s. Nothing is computed."""
-    return weights.stack(_shapes(network.clone(precision=Policy("fp32", "any")), channels))  # the quickest to trace
+def parameter_shapes(network: Network, channels: int) -> Params:
+    """As `ShapeDtypeStruct`s. Nothing is computed."""
+    return _shapes(_plain(network), channels)
 
 
-@registry.cached(None)
-def _shapes(network: PixelCNN, channels: int) -> Params:
-    images, labels = np.zeros((1, 1, 1, channels), np.uint8), np.zeros(1, np.int32) if network.n_classes else None
-    return jax.eval_shape(lambda: network.init(jax.random.key(0), images, labels)["params"])
+def parameter_count(network: Network, channels: int) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(network, channels)))
+
+
+@functools.cache
+def products(network: Network, shape: cost.Shape) -> cost.Products:
+    """Those of one image's forward pass."""
+    plain, inputs = _plain(network), _example(network, shape)
+    trace = jax.make_jaxpr(lambda params: plain.apply({"params": params}, *inputs))
+    return cost.Products.of(trace(parameter_shapes(network, shape[2])).jaxpr)
+
+
+@functools.cache
+def _shapes(network: Network, channels: int) -> Params:
+    return jax.eval_shape(lambda: _init(network, channels, 0))
+
+
+def _init(network: Network, channels: int, seed: Any) -> Params:
+    key = jax.random.key(seed, impl="threefry2x32")
+    return _plain(network).init(key, *_example(network, (1, 1, channels)))["params"]
+
+
+def _plain(network: Network) -> Network:
+    """With no rounding and no device's faster ways."""
+    return network.clone(precision=Policy("fp32", "any"))
+
+
+def _example(network: Network, shape: cost.Shape) -> tuple[np.ndarray, np.ndarray | None]:
+    return np.zeros((1, *shape), np.uint8), np.zeros(1, np.int32) if network.n_classes else None

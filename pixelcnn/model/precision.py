@@ -1,4 +1,4 @@
-"""What each value of `precision` means. No other file knows about rounding.
+"""What each value of `precision` means: how a product's operands, and in `mixed` its result, are rounded.
 
 Operands are first rounded as the arithmetic says, and then multiplied in the cheapest mode of the
 device that is exact for them. So a name means the same numbers everywhere, order of summation aside.
@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pixelcnn.config import canonical_precision
+from pixelcnn.model.backend import Backend, named
 
 Operand = tuple[Array, ...]
 """An array as the multiplier sees it: one rounded part, or two for an imitated `bf16x3`."""
@@ -28,41 +29,77 @@ def _round(x: Array, mantissa_bits: int = 7) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Arithmetic:
-    """How one layer multiplies, on one platform."""
+    """How one layer multiplies, on one platform. A `wide` one holds its rounded operands in float32 everywhere."""
 
     name: str
     platform: str
+    wide: bool = False
+
+    @property
+    def backend(self) -> Backend:
+        return named(self.platform)
+
+    @property
+    def uses_bfloat16(self) -> bool:
+        return self.backend.has_bfloat16 and not self.wide
 
     def operand(self, x: Array) -> Operand:
         if self.name == "tf32":
             return (_round(x, mantissa_bits=10),)
         if self.name in ("bf16", "mixed"):
             return (self._bfloat16(x),)
-        if self.name == "bf16x3" and self.platform != "tpu":
+        if self.name == "bf16x3" and not self.backend.has_bf16x3:
             high = _round(x)
             return self._bfloat16(high), self._bfloat16(x - high)
         return (x,)
 
     def gradient_operand(self, cotangent: Array) -> Operand:
         """`operand`, without the copy that rounding the result of `pass_back` again would cost."""
-        return (cotangent.astype(jnp.bfloat16),) if self._is_mixed_on_gpu else self.operand(cotangent)
+        return (cotangent.astype(jnp.bfloat16),) if self._narrows_gradients else self.operand(cotangent)
 
     def multiply(self, product: Callable[..., Array], a: Operand, b: Operand, whole: bool = True) -> Array:
         """Applies a bilinear `product`, summing in float32 and returning float32.
 
         `mixed` rounds the result to bfloat16, unless it is not `whole` but a term of a longer sum.
         """
-        narrow = whole and self.name == "mixed" and self.platform != "cpu"
+        narrow = whole and self.name == "mixed" and self.uses_bfloat16
         product = functools.partial(
             product,
             precision=self.lax_precision,
             preferred_element_type=jnp.bfloat16 if narrow else jnp.float32,
         )
         pairs = [(0, 0)] if len(a) == 1 else [(1, 0), (0, 1), (0, 0)]
-        with jax.named_scope(f"arithmetic_{self.name}"):  # the audit looks for this on every product
+        with jax.named_scope(f"arithmetic_{self.name}{'_wide' * self.wide}"):  # the audit looks for this
             total = functools.reduce(operator.add, (product(a[i], b[j]) for i, j in pairs))
         total = total.astype(jnp.float32)
         return self.result(total) if whole else total
+
+    def bilinear(self, product: Callable[..., Array], a: Array, b: Array) -> Array:
+        """Any `product(a, b, precision=, preferred_element_type=)`, with gradients in the same arithmetic.
+
+        Differentiating through the rounding would round the results of the backward products and not their operands,
+        which is not what hardware does. jax transposes a product only in its own type, so the operands are `wide`.
+        """
+        wide = dataclasses.replace(self, wide=True)
+
+        def forward(a: Array, b: Array) -> tuple[Array, tuple[Operand, Operand]]:
+            operands = wide.operand(a), wide.operand(b)
+            return wide.multiply(product, *operands), operands
+
+        def backward(operands: tuple[Operand, Operand], cotangent: Array) -> tuple[Array, Array]:
+            (left, right), dy = operands, wide.operand(cotangent)
+
+            def to_left(dy: Array, b: Array, **mode: Any) -> Array:
+                return jax.linear_transpose(lambda a: product(a, b, **mode), left[0])(dy)[0]
+
+            def to_right(a: Array, dy: Array, **mode: Any) -> Array:
+                return jax.linear_transpose(lambda b: product(a, b, **mode), right[0])(dy)[0]
+
+            return wide.multiply(to_left, dy, right), wide.multiply(to_right, left, dy)
+
+        function = jax.custom_vjp(lambda a, b: forward(a, b)[0])
+        function.defvjp(forward, backward)
+        return function(a, b)
 
     def result(self, total: Array) -> Array:
         """A finished float32 sum, as the layer passes it on."""
@@ -70,7 +107,7 @@ class Arithmetic:
 
     def keep(self, x: Array) -> Array:
         """An activation as the backward pass sees it."""
-        if (self.name, self.platform) == ("mixed", "tpu"):
+        if self.name == "mixed" and self.backend.keeps_bfloat16_activations:
             # Without the barrier XLA would cancel this cast against the next, and store float32.
             return lax.optimization_barrier(x.astype(jnp.bfloat16))
         return self.result(x)  # a GPU recomputes it from the bfloat16 products, which moves less than a copy would
@@ -80,7 +117,7 @@ class Arithmetic:
 
         The products round it in any case. For a GPU to write it only once, the bias must sum the rounded values too.
         """
-        if not self._is_mixed_on_gpu:
+        if not self._narrows_gradients:
             return cotangent
         return _round(cotangent.astype(jnp.bfloat16)).astype(jnp.float32)
 
@@ -88,19 +125,15 @@ class Arithmetic:
     def lax_precision(self) -> lax.Precision:
         if self.name in ("default", "high"):
             return lax.Precision[self.name.upper()]
-        native = {
-            "gpu": dict.fromkeys(("tf32", "bf16x3", "bf16", "mixed"), "DEFAULT"),
-            "tpu": {"bf16x3": "HIGH", "bf16": "DEFAULT", "mixed": "DEFAULT"},
-        }
-        return lax.Precision[native.get(self.platform, {}).get(self.name, "HIGHEST")]
+        return lax.Precision[self.backend.modes.get(self.name, "HIGHEST")]
 
     @property
-    def _is_mixed_on_gpu(self) -> bool:
-        return (self.name, self.platform) == ("mixed", "gpu")
+    def _narrows_gradients(self) -> bool:
+        return self.name == "mixed" and self.backend.narrows_gradients
 
     def _bfloat16(self, x: Array) -> Array:
         # The cast alone is not enough: the GPU's compiler removes it before a convolution with a float32 result.
-        return _round(x) if self.platform == "cpu" else _round(x).astype(jnp.bfloat16)
+        return _round(x).astype(jnp.bfloat16) if self.uses_bfloat16 else _round(x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,8 +143,7 @@ class Policy:
     Attributes:
         name: a value of the `precision` setting.
         platform: "cpu", "gpu" or "tpu": where the program will run.
-        only: if set, the one part that `name` applies to, the rest being float32: "pixels", "stem", "head" or
-            the name of a resolution.
+        only: if set, the one part that `name` applies to, the rest being float32: one of `Network.groups`.
     """
 
     name: str
@@ -123,6 +155,10 @@ class Policy:
         if isinstance(precision, Policy):
             return precision
         return cls(canonical_precision(precision), platform or jax.default_backend())
+
+    @property
+    def backend(self) -> Backend:
+        return named(self.platform)
 
     def arithmetic(self, group: str, in_block: bool = False) -> Arithmetic:
         exact = self.only not in (None, group) or (self.name == "mixed" and not in_block)

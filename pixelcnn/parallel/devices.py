@@ -24,23 +24,29 @@ def replicate(tree: Any, devices: Sequence[Any] | None = None) -> Any:
     """
     devices = devices or jax.local_devices()
     copies = jax.tree.map(lambda x: np.broadcast_to(x, (len(devices), *np.shape(x))), tree)
-    return jax.device_put(copies, _sharding(devices))
+    return jax.device_put(copies, NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec(AXIS)))
 
 
-def arrived(arguments: Any) -> Any:
-    """A `pmap`'s arguments, on the devices already if it is to run inline.
-
-    jax 0.10 copies large host arrays in another thread, and a program that must wait for them runs there too.
-    """
-    if not runtime.runs_inline():
-        return arguments
-    sharding = _sharding(jax.local_devices())
-    placed = jax.tree.map(lambda x: jax.device_put(x, sharding) if isinstance(x, np.ndarray) else x, arguments)
-    return jax.block_until_ready(placed)
+def share(tree: Any) -> Any:
+    """The arrays on every local device, with no axis for the devices, as `spread` takes them."""
+    return jax.device_put(tree, NamedSharding(_local_mesh(), PartitionSpec()))
 
 
-def _sharding(devices: Sequence[Any]) -> NamedSharding:
-    return NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec(AXIS))
+def spread(function: Callable[[Any, Any], Any], what: str) -> Callable[[Any, Any], Any]:
+    """Compiles `function(shared, batch)` for this host's devices, each of which takes its part of the batch."""
+
+    def announced(shared: Any, batch: Any) -> Any:
+        console.say(f"Compiling {what}...")  # runs only while tracing
+        return function(shared, batch)
+
+    mesh, specs = _local_mesh(), (PartitionSpec(), PartitionSpec(AXIS))
+    mapped = jax.shard_map(announced, mesh=mesh, in_specs=specs, out_specs=specs[1], check_vma=False)
+    shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
+    return jax.jit(mapped, in_shardings=shardings, compiler_options=runtime.compiler_options())
+
+
+def _local_mesh() -> Mesh:
+    return Mesh(np.array(jax.local_devices()), (AXIS,))
 
 
 def to_host(tree: Any) -> Any:
@@ -52,25 +58,16 @@ def to_host(tree: Any) -> Any:
 
 
 def batches(split: Split, size: int | None, per_device: int, labelled: bool) -> Iterator[tuple[np.ndarray, Any]]:
-    """The numbers of each batch's images, and its (images, labels, numbers) as (devices, per_device, ...).
+    """The numbers of each batch's images, and its (images, labels, numbers), filled with zeros to one length.
 
-    A batch has `size` images, or all that the devices take. Zeros fill the rest.
+    A batch has `size` images, or all that the devices take.
     """
-    count = jax.local_device_count()
-    size = size or count * per_device
-
-    def shard(array: np.ndarray) -> np.ndarray:
-        padding = [(0, count * per_device - len(array))] + [(0, 0)] * (array.ndim - 1)
-        return np.pad(array, padding).reshape(count, per_device, *array.shape[1:])
-
-    for start in range(0, len(split), size):
-        batch = split[start : start + size]
+    length = jax.local_device_count() * per_device
+    for start in range(0, len(split), size or length):
+        batch = split[start : start + (size or length)]
         numbers = np.arange(start, start + len(batch), dtype=np.int32)
-        yield numbers, jax.tree.map(shard, (batch.images(), batch.labels if labelled else None, numbers))
-
-
-def unshard(array: jax.Array, count: int) -> np.ndarray:
-    return np.asarray(array).reshape(-1, *array.shape[2:])[:count]
+        arrays = batch.images(), batch.labels if labelled else None, numbers
+        yield numbers, jax.tree.map(lambda x: np.pad(x, [(0, length - len(x))] + [(0, 0)] * (x.ndim - 1)), arrays)
 
 
 def total_memory() -> int:
@@ -94,24 +91,3 @@ def per_device_batch(count: int, batch_size: int | None, bytes_each: int, most: 
     # Half the memory is left for the weights, and for the training state when a run is under way.
     fit = images_that_fit(bytes_each, 0, total_memory() // 2, jax.default_backend())
     return min(most, 2 ** int(math.log2(fit)), 2 ** math.ceil(math.log2(math.ceil(count / devices))))
-
-
-def local_pmap(function: Callable[..., Any], what: str) -> Callable[..., Any]:
-    """`pmap` over this host's devices alone, with a line before each compile."""
-
-    def announced(*args: Any) -> Any:
-        console.say(f"Compiling {what}...")  # runs only while tracing
-        return function(*args)
-
-    mapped, options = jax.pmap(announced, AXIS, devices=jax.local_devices()), runtime.compiler_options()
-    programs: dict[Any, jax.stages.Compiled] = {}
-
-    def with_options(*args: Any) -> Any:
-        """`pmap` takes compiler options only ahead of time."""
-        leaves, structure = jax.tree.flatten(args)
-        if (key := (structure, *((x.shape, x.dtype) for x in leaves))) not in programs:
-            programs[key] = mapped.lower(*args).compile(options)
-        return programs[key](*args)
-
-    program = with_options if options else mapped
-    return lambda *args: program(*arrived(args))

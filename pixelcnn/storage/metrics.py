@@ -3,17 +3,15 @@
 import io
 import json
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, Required, TypedDict
 
 import msgspec
 from etils import epath
 
-from pixelcnn import files
 from pixelcnn.config import MAX_INT
 from pixelcnn.errors import UserError
-from pixelcnn.storage.uploads import Upload
+from pixelcnn.storage.logs import GrowingFile
 
 Line = dict[str, Any]
 Callback = Callable[[Line], object]
@@ -75,39 +73,20 @@ class MetricsLog:
     """Continues the file from a checkpoint's step, dropping what came after it. `callback` gets each new line."""
 
     def __init__(self, path: epath.Path, step: int, callback: Callback | None = None) -> None:
-        self._path, self._callback = path, callback
-        self.lines = [line for line in scan(path) if line["step"] <= step]
-        self._upload = Upload(path, self._content) if files.is_remote(path) else None
-        if self._upload:
-            self._upload.request()
-        else:
-            files.write(path, self._content())
+        self.lines, self._callback = [line for line in scan(path) if line["step"] <= step], callback
+        self._file = GrowingFile(path, b"".join(map(_encoded, self.lines)))
 
     def append(self, line: Line) -> None:
         # JSON has no NaN or infinity.
         line = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in line.items()}
         self.lines.append(line)
-        if self._upload:
-            self._upload.request()
-        else:
-            self._append_to_file(line)
+        self._file.append(_encoded(line))
         if self._callback:
-            self._callback(json.loads(json.dumps(line)))  # a copy, as a reader of the file would get it
+            self._callback(json.loads(_encoded(line)))  # a copy, as a reader of the file would get it
 
     def sync(self) -> None:
-        """Makes the lines outlast a power cut, as the checkpoint that follows them will."""
-        if self._upload:
-            self._upload.wait()
-        else:
-            with open(self._path, "ab") as file:
-                os.fsync(file.fileno())
+        self._file.sync()
 
-    def _append_to_file(self, line: Line) -> None:
-        try:
-            with open(self._path, "a", encoding="utf-8") as file:
-                file.write(json.dumps(line) + "\n")
-        except OSError as error:
-            raise UserError(f"cannot write {self._path}: {error.strerror}") from error
 
-    def _content(self) -> bytes:
-        return "".join(json.dumps(line) + "\n" for line in self.lines[:]).encode()
+def _encoded(line: Line) -> bytes:
+    return f"{json.dumps(line)}\n".encode()

@@ -1,20 +1,25 @@
 """A model as one safetensors file."""
 
+import dataclasses
 import json
 import pathlib
 import zlib
 from collections.abc import Mapping
 
+import msgspec
 import safetensors.numpy
 from etils import epath
 
 from pixelcnn import files
 from pixelcnn.config import CLUSTER, Settings
 from pixelcnn.data.dataset import is_path
-from pixelcnn.errors import UserError, brief
-from pixelcnn.storage import trees
-from pixelcnn.storage.model_header import DESCRIPTION, FORMAT_VERSION, describe, not_whole, read_metadata
-from pixelcnn.storage.saved_model import SavedModel
+from pixelcnn.data.source import Request
+from pixelcnn.errors import UserError, brief, require_format
+from pixelcnn.storage import records, trees
+from pixelcnn.storage.records import Description, SavedModel
+
+FORMAT_VERSION = 1
+_DESCRIPTION = ("settings", "provenance", "step")
 
 
 def write(path: files.PathLike, model: SavedModel) -> None:
@@ -24,7 +29,7 @@ def write(path: files.PathLike, model: SavedModel) -> None:
         for name, array in arrays.items()
     }
     values = (_for_sharing(model.settings).to_dict(), model.record, model.step)
-    metadata = {key: json.dumps(value) for key, value in zip(DESCRIPTION, values, strict=True)}
+    metadata = {key: json.dumps(value) for key, value in zip(_DESCRIPTION, values, strict=True)}
     metadata["checksum"] = _checksum(tensors, metadata)
     metadata |= {"format": "pixelcnn", "format_version": str(FORMAT_VERSION)}
     files.write(path, safetensors.numpy.save(tensors, metadata))
@@ -41,11 +46,11 @@ def _for_sharing(settings: Settings) -> Settings:
 
 
 def read(path: epath.Path) -> SavedModel:
-    metadata, description = read_metadata(path), describe(path)
+    metadata, description = _metadata(path), describe(path)
     try:
         tensors = safetensors.numpy.load(path.read_bytes())
     except (safetensors.SafetensorError, KeyError) as error:
-        raise not_whole(path, brief(error)) from error
+        raise _not_whole(path, brief(error)) from error
     weights: dict[str, trees.Flat] = {}
     for key, array in tensors.items():
         kind, _, name = key.partition("/")
@@ -54,12 +59,49 @@ def read(path: epath.Path) -> SavedModel:
         raise UserError(f"{path} is damaged: its step is not a whole number")
     model = SavedModel(description.settings, description.record, int(metadata["step"]), weights)
     if metadata.get("checksum") != _checksum(tensors, metadata):
-        for arrays in weights.values():  # an edited file fails its checksum too, and the edit is the better clue
-            trees.fill(model.parameter_shapes(), arrays, f"{path} (whose checksum does not match)")
+        for kind in weights:  # an edited file fails its checksum too, and the edit is the better clue
+            model.params(f"{path} (whose checksum does not match)", kind)
         raise UserError(f"{path} is damaged: its checksum does not match")
     return model
 
 
+def describe(path: epath.Path) -> Description:
+    """From the header alone. Data that the file knows only by name is looked for in its folder and those above."""
+    description = _description(_metadata(path), path)
+    dataset = description.settings.dataset
+    if dataset.startswith("./") and not files.is_remote(path):
+        places = (folder / dataset for folder in pathlib.Path(path).parents)
+        dataset = str(next((place for place in places if Request.of(str(place)).path.exists()), dataset))
+    return dataclasses.replace(description, settings=description.settings.replace(dataset=dataset))
+
+
+def _metadata(path: epath.Path) -> dict[str, str]:
+    """safetensors gives the metadata of local files only. The header is its length, then JSON."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        try:
+            header = msgspec.json.decode(file.read(min(length, files.MAX_JSON_BYTES)))
+            metadata = msgspec.convert(header.get("__metadata__") or {}, dict[str, str])
+        except (ValueError, AttributeError, RecursionError) as error:
+            raise _not_whole(path, "it has no valid header") from error
+    if metadata.get("format") != "pixelcnn":
+        raise UserError(f"{path} is a safetensors file, but not a pixelcnn model")
+    version = metadata.get("format_version", "")
+    require_format(int(version) if version.isdecimal() else None, FORMAT_VERSION, path)
+    return dict.fromkeys(_DESCRIPTION, "") | metadata
+
+
+def _description(metadata: Mapping[str, str], path: epath.Path) -> Description:
+    settings, record = (files.parse_json(metadata[key], f"'{key}' in {path}") for key in ("settings", "provenance"))
+    return Description(records.checked_settings(settings, path), records.checked(record, path, records.FOR_WEIGHTS))
+
+
+def _not_whole(path: epath.Path, why: str) -> UserError:
+    return UserError(
+        f"{path} is not a whole model file ({why}); for another project's checkpoint, use `pixelcnn import`"
+    )
+
+
 def _checksum(tensors: trees.Flat, metadata: Mapping[str, str]) -> str:
-    description = "\n".join(metadata[key] for key in DESCRIPTION)
+    description = "\n".join(metadata[key] for key in _DESCRIPTION)
     return f"{trees.checksum(tensors)}{zlib.crc32(description.encode()):08x}"

@@ -1,41 +1,57 @@
 """Opens a MODEL: a run directory, a model file, or the name of a packaged model."""
 
-from __future__ import annotations
-
 import dataclasses
-from typing import TYPE_CHECKING
+import os
+from pathlib import Path
 
 from etils import epath
 
 from pixelcnn import console, files
 from pixelcnn.config import BEST, suggest
 from pixelcnn.errors import UserError
-from pixelcnn.storage import metrics, model_header, packaged
-from pixelcnn.storage.records import Description
+from pixelcnn.storage import metrics, model_file
+from pixelcnn.storage.records import Description, SavedModel
 from pixelcnn.storage.run_directory import RunDirectory
 
-if TYPE_CHECKING:
-    from pixelcnn.storage.saved_model import SavedModel
+PACKAGED = ("cifar10-small",)
+"""A released name always means the same weights."""
+
+
+def locate(model: files.PathLike) -> epath.Path:
+    """Where a MODEL is. A path of a packaged model's name wins over it."""
+    return files.absolute(Path(__file__).parents[1] / f"weights/{model}.safetensors" if _is_name(model) else model)
+
+
+def lasting_name(model: str) -> str:
+    """What names this MODEL from any folder, and after pixelcnn has been installed elsewhere."""
+    return model if _is_name(model) else str(files.absolute(model))
+
+
+def _is_name(model: files.PathLike) -> bool:
+    return model in PACKAGED and not os.path.exists(model)
+
+
+def continues_from(run: RunDirectory, parent: str) -> bool:
+    """Whether the run is a fine-tune of that model which no longer needs it. The model may move on, or go."""
+    return run.exists() and bool(run.saved_steps()) and run.settings().init_from == lasting_name(parent)
 
 
 def describe(path: files.PathLike) -> Description:
     """Without the weights, and without importing jax, so that a bad request is refused at once."""
-    location = _locate(path)
+    location = _run_or_file(path)
     if isinstance(location, RunDirectory):
         record = location.record()  # first, since a newer format may have settings that are unknown here
         return Description(location.settings(), record)
-    return model_header.describe(location)
+    return model_file.describe(location)
 
 
 def open_model(path: files.PathLike, weights: str | None = None, step: int | str | None = None) -> SavedModel:
     """The model with one set of weights: those asked for, or else the EMA if there is one."""
-    from pixelcnn.storage import model_file
-
     if weights not in (None, "ema", "raw"):
         raise UserError(f"weights must be ema or raw, not {weights!r}")
     if isinstance(step, str) and step != BEST:
         raise UserError(f"step must be a number or {BEST!r}, not {step!r}")
-    location = _locate(path)
+    location = _run_or_file(path)
     if isinstance(location, RunDirectory):
         return _open_run(location, weights or "ema", _best_step(location) if isinstance(step, str) else step)
     if step == BEST:
@@ -64,7 +80,6 @@ def _best_step(run: RunDirectory) -> int:
 
 def _open_run(run: RunDirectory, weights: str, step: int | None) -> SavedModel:
     from pixelcnn.storage import checkpoints  # Orbax is slow to import, and a model file does not need it
-    from pixelcnn.storage.saved_model import SavedModel
 
     record, settings, held = run.record(), run.settings(), run.saved_steps()
     if not held:
@@ -82,10 +97,10 @@ def _open_run(run: RunDirectory, weights: str, step: int | None) -> SavedModel:
     return SavedModel(settings, record, step, content)
 
 
-def _locate(path: files.PathLike) -> RunDirectory | epath.Path:
-    location = packaged.locate(path)
+def _run_or_file(path: files.PathLike) -> RunDirectory | epath.Path:
+    location = locate(path)
     if not location.exists():
-        raise UserError(f"{path} does not exist{suggest(str(path), packaged.NAMES)}")
+        raise UserError(f"{path} does not exist{suggest(str(path), PACKAGED)}")
     if not location.is_dir():
         return location
     run = RunDirectory(location)

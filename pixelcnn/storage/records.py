@@ -1,12 +1,17 @@
 """What a run or a model file records about itself. It is checked here, so that readers can trust its types."""
 
 import dataclasses
-from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired, Required, TypedDict
 
 import msgspec
 
+from pixelcnn import registry
 from pixelcnn.config import MAX_IMAGE_SIDE, Settings
 from pixelcnn.errors import UserError
+from pixelcnn.storage import trees
+
+if TYPE_CHECKING:
+    from pixelcnn.model.network import Network
 
 Record = dict[str, Any]
 """`run.json`, or a model file's provenance. docs/formats.md describes the keys."""
@@ -49,6 +54,7 @@ class _Record(_Part, total=False):
     microbatch_size: _Count
     kept_every: list[Annotated[int, msgspec.Meta(ge=1)]]
     earlier: list[_Part]
+    scripts: dict[str, str]
 
 
 FOR_REPORTS = ("hash", "test_hash")
@@ -95,3 +101,31 @@ class Description:
     def classes(self) -> tuple[str, ...]:
         """The names of the labels that the model takes."""
         return tuple(self.record["data"]["classes"]) if self.settings.class_conditional else ()
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedModel(Description):
+    """A model as a run directory, a model file or another project's checkpoint holds it.
+
+    Attributes:
+        step: how long it was trained, or 0 if that is unknown.
+        weights: "ema", "raw" or both.
+    """
+
+    step: int
+    weights: dict[str, trees.Flat]
+
+    def network(self, precision: str | None = None) -> "Network":
+        from pixelcnn.model.network import build_network
+
+        for kind, name in self.settings.parts().items():
+            if kind in registry.OF_A_MODEL:
+                registry.require(kind, name, self.record.get("scripts", {}).get(kind))
+        return build_network(self.settings, len(self.classes), precision)
+
+    def params(self, source: object, which: str | None = None) -> Any:
+        """A set of weights, by default the only one, as the network's parameters. `source` is for error messages."""
+        from pixelcnn.model.network import parameter_shapes
+
+        [arrays] = [self.weights[which]] if which else self.weights.values()
+        return trees.fill(parameter_shapes(self.network(), self.image_shape[2]), arrays, source)

@@ -12,7 +12,7 @@ import filelock
 from pixelcnn import files
 from pixelcnn.config import Settings
 from pixelcnn.errors import UserError, require_format
-from pixelcnn.storage import packaged, records
+from pixelcnn.storage import records
 
 FORMAT_VERSION = 1
 
@@ -110,10 +110,6 @@ class RunDirectory:
             return
         if here == Path(data) or any(Path(os.path.realpath(name)).is_relative_to(here) for name in data_files()):
             raise UserError(f"the run's files in {self} would be mixed with the data in {data}: choose another workdir")
-
-    def continues_from(self, parent: str) -> bool:
-        """Whether this is a fine-tune of that model which no longer needs it. The model may move on, or go."""
-        return self.exists() and bool(self.saved_steps()) and self.settings().init_from == packaged.lasting_name(parent)
 
     def describe(self, settings: Settings, record: dict[str, Any]) -> None:
         files.write_json(self.record_file, {"format_version": FORMAT_VERSION, **record})

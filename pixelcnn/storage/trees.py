@@ -1,29 +1,28 @@
-"""Trees of arrays as they are stored: flat, by name, and with a checksum.
-
-This is the one place where the stacked blocks of `model.weights` become separate arrays, and are stacked again.
-"""
+"""Trees of arrays as they are stored: flat, by name, and with a checksum."""
 
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from pixelcnn.errors import UserError
-from pixelcnn.model import weights
 
 Flat = dict[str, np.ndarray]
 """Arrays by their path in a tree, such as "left/encoder_0/conv1/gain"."""
 
 
 def flatten(tree: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(weights.unstack(tree))
+    import jax  # here, since reading a model's description must not wait for it
+
+    leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
 
 
 def fill(template: Any, arrays: Mapping[str, np.ndarray], source: object) -> Any:
     """The arrays in the template's structure. One that is missing, extra or misshapen is an error."""
+    import jax
+
     wanted = flatten(template)
     for name, like in wanted.items():
         if name not in arrays:
@@ -35,8 +34,7 @@ def fill(template: Any, arrays: Mapping[str, np.ndarray], source: object) -> Any
             )
     if extra := sorted(arrays.keys() - wanted.keys()):
         raise UserError(f"{source} has a parameter that the model lacks: {extra[0]}")
-    separate = jax.tree.unflatten(jax.tree.structure(weights.unstack(template)), [arrays[name] for name in wanted])
-    return jax.tree.unflatten(jax.tree.structure(template), jax.tree.leaves(weights.stack(separate)))
+    return jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in wanted])
 
 
 def checksum(arrays: Mapping[str, np.ndarray]) -> str:

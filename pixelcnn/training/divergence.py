@@ -2,6 +2,7 @@
 
 from typing import Any, NoReturn
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,11 +10,8 @@ from jax import Array
 
 from pixelcnn import console
 from pixelcnn.errors import Diverged
-from pixelcnn.model import PixelCNN, weights
-from pixelcnn.model.layers import Context
-from pixelcnn.model.precision import Arithmetic
-from pixelcnn.model.traversal import Path, Traversal, Window
-from pixelcnn.parallel import all_hosts, devices
+from pixelcnn.model.network import Network, Params
+from pixelcnn.parallel import all_hosts
 from pixelcnn.storage import trees
 from pixelcnn.training.job import Job
 from pixelcnn.training.recorder import Recorder
@@ -28,35 +26,32 @@ def give_up(job: Job, recorder: Recorder, step: int, state: TrainState) -> NoRet
     console.say("Compiling a search for the first layer that went wrong...")
     fault = None
     with console.optional("the search"):
-        fault = first_fault(job.network, devices.to_host(state.params), job.batch(step), job.settings.seed, step)
+        fault = first_fault(job.network, state.weights("raw"), job.batch(step), job.settings.seed, step)
     where = next(filter(None, all_hosts.gather(fault)), "the sum of the gradients")
     recorder.divergence(step, where)
     count = job.settings.max_skipped_steps
     raise Diverged(f"diverged at step {step:,} after {count} non-finite steps in a row, first in {where}; {REMEDY}")
 
 
-class _Probe(Traversal):
-    """Notes whether each layer's product is finite, in the order in which they run."""
-
-    def __init__(self) -> None:
-        self.finite: dict[str, Array] = {}
-
-    def convolve(self, path: Path, x: Array, kernel: Array, window: Window, arithmetic: Arithmetic) -> Array:
-        y = super().convolve(path, x, kernel, window, arithmetic)
-        self.finite["/".join(path)] = jnp.isfinite(y).all()
-        return y
-
-
-def first_fault(network: PixelCNN, params: Any, batch: Batch, seed: int, step: int) -> str | None:
+def first_fault(network: Network, params: Params, batch: Batch, seed: int, step: int) -> str | None:
     """The first thing to go wrong in the order of computation, for a batch with a device axis."""
+    layers = {name.rpartition("/")[0] for name in trees.flatten(params)} - {""}
     order: list[str] = []  # jit would sort the names
 
-    def loss(params: Any, micro: Batch) -> tuple[Array, dict[str, Array]]:
-        probe = _Probe()
-        context = Context(probe, network.one_hot(micro.labels), dropout_keys(seed, step, micro.positions))
-        outputs: Any = network.apply({"params": weights.unstack(params)}, micro.images, context, method=PixelCNN.run)
-        order[:] = probe.finite
-        return network.output_distribution.pixel_bits(outputs, micro.images).mean(), probe.finite
+    def loss(params: Params, micro: Batch) -> tuple[Array, dict[str, Array]]:
+        finite = {}
+
+        def watch(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+            result, layer = call(*args, **kwargs), "/".join(context.module.path)
+            if layer in layers and context.method_name == "__call__" and isinstance(result, Array):
+                finite[layer] = jnp.isfinite(result).all()
+            return result
+
+        keys = dropout_keys(seed, step, micro.positions)
+        with nn.intercept_methods(watch):
+            bits = network.pixel_bits(params, micro.images, micro.labels, train=True, dropout_keys=keys)
+        order[:] = finite
+        return bits.mean(), finite
 
     both_ways = jax.jit(jax.value_and_grad(loss, has_aux=True))
     for index in np.ndindex(batch.positions.shape[:2]):

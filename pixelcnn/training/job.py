@@ -7,21 +7,24 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pixelcnn import console
+from pixelcnn import console, registry
 from pixelcnn.config import ARCHITECTURE, Settings
 from pixelcnn.data import classes, tfds
+from pixelcnn.data.augmentation import augment
 from pixelcnn.data.dataset import Dataset, files_of, is_path, warn_of_overlap
+from pixelcnn.data.order import epoch_order
 from pixelcnn.data.source import some_of
+from pixelcnn.data.split import Split
 from pixelcnn.errors import UserError
-from pixelcnn.model import cost, precision, weights
-from pixelcnn.model.network import PixelCNN, build_network, parameter_shapes
+from pixelcnn.model import cost, precision
+from pixelcnn.model.network import Network, Params, build_network, parameter_count, products
 from pixelcnn.storage import trees
-from pixelcnn.storage.models import open_model
+from pixelcnn.storage.models import continues_from, open_model
 from pixelcnn.storage.run_directory import RunDirectory
-from pixelcnn.training import initialization, provenance
+from pixelcnn.training import provenance
 from pixelcnn.training.layout import Layout, images_per_device
 from pixelcnn.training.optimizer import Update
-from pixelcnn.training.step import Batch
+from pixelcnn.training.step import Batch, dropout_keys
 
 
 class Due(NamedTuple):
@@ -37,24 +40,23 @@ class Due(NamedTuple):
 class Job:
     settings: Settings
     data: Dataset
-    network: PixelCNN
-    shapes: Any  # of the parameters
+    network: Network
     layout: Layout
     total_steps: int
     parent: dict[str, Any] | None  # the step and checksum of the weights that are being fine-tuned
 
     @classmethod
     def prepare(cls, settings: Settings, run: RunDirectory) -> "Job":
-        images_per_device(settings.batch_size, jax.device_count())  # before any download
+        images_per_device(settings.batch_size, jax.device_count())  # these two refuse before any download
+        build_network(settings, 0)
         if is_path(settings.dataset) and not run.has_progress():
             run.require_apart_from(settings.dataset, lambda: files_of(settings.dataset))
         parent, data = _parent_and_data(settings, run)
         total_steps = settings.total_steps(len(data.train))
         network = build_network(settings, len(data.classes))
-        shapes = parameter_shapes(network, data.train.shape[2])
         shape = settings.training_shape(data.image_shape)
         layout = Layout.for_these_devices(settings, network, shape, _earlier_microbatch_size(run))
-        return cls(settings, data.in_memory(), network, shapes, layout, total_steps, parent)
+        return cls(settings, data.in_memory(), network, layout, total_steps, parent)
 
     @property
     def training_shape(self) -> cost.Shape:
@@ -62,11 +64,11 @@ class Job:
 
     @property
     def flops_per_image(self) -> int:
-        return cost.training_flops(self.network, self.training_shape)
+        return products(self.network, self.training_shape).training_flops
 
     @property
     def update(self) -> Update:
-        return Update.of(self.settings)
+        return Update.of(self.settings, self.network)
 
     def batch(self, step: int) -> Batch:
         """This host's share."""
@@ -87,7 +89,7 @@ class Job:
         if self.parent and (path := self.settings.init_from):
             parent = open_model(path, step=self.parent["step"])
             return _with_classes(parent.params(path), parent.classes, self.data.classes)
-        return initialization.initial_params(self.network, self.data.train, self.settings)
+        return initial_params(self.network, self.data.train, self.settings)
 
     def what_hosts_share(self) -> dict[str, Any]:
         """What each host finds for itself, and all must find alike."""
@@ -103,17 +105,19 @@ class Job:
         return provenance.environment(self.settings.precision) | {
             "data": self.data.facts,
             "parent": self.parent,
+            "scripts": {x: file for x, name in self.settings.parts().items() if (file := registry.script_of(x, name))},
             "steps": self.total_steps,
-            "parameters": weights.count(self.shapes),
+            "parameters": parameter_count(self.network, self.training_shape[2]),
             "flops_per_image": self.flops_per_image,
             "microbatch_size": self.layout.microbatch_size,
         }
 
     def introduce(self, directory: object) -> None:
         settings, data, device = self.settings, self.data, jax.local_devices()[0]
+        kind = settings.variant if settings.network == "unet" else settings.network
         rows: Mapping[str, object] = {
             "Run": directory,
-            "Model": f"{weights.count(self.shapes):,} parameters ({settings.variant})",
+            "Model": f"{parameter_count(self.network, self.training_shape[2]):,} parameters ({kind})",
             "Data": f"{settings.dataset}: {len(data.train):,} training"
             + (f", {len(data.validation):,} validation" if data.validation else "")
             + f" and {len(data.test):,} test images; training on {'crops' if settings.crop_size else 'images'} of "
@@ -129,6 +133,15 @@ class Job:
         accelerated = device.platform == "tpu" or precision.has_tensor_cores(device)
         if accelerated and precision.resolve(settings.precision, device) in ("fp32", "bf16x3"):
             console.say("--precision=mixed would be much faster on these devices.")
+
+
+def initial_params(network: Network, train: Split, settings: Settings) -> Params:
+    seed = settings.seed
+    batch = train[epoch_order(seed, 0, len(train))[: settings.init_batch_size]]
+    positions = np.arange(len(batch), dtype=np.int32)
+    images, labels = augment(batch, settings, 0, positions), batch.labels if network.n_classes else None
+    drawn = network.draw_params(train.shape[2], seed)
+    return network.calibrate(drawn, images, labels, dropout_keys(np.int32(seed), 0, positions))
 
 
 def fill_bucket(settings: Settings, run: RunDirectory) -> None:
@@ -154,7 +167,7 @@ def _parent_and_data(settings: Settings, run: RunDirectory) -> tuple[dict[str, A
     recorded = record["data"] if record else None
     if not settings.init_from:
         return None, Dataset.open(settings, None, recorded)
-    if record and run.continues_from(settings.init_from):
+    if record and continues_from(run, settings.init_from):
         return record.get("parent"), Dataset.as_recorded(settings, record["data"])
     parent = open_model(settings.init_from)
     for name in ARCHITECTURE:
@@ -168,15 +181,16 @@ def _parent_and_data(settings: Settings, run: RunDirectory) -> tuple[dict[str, A
 
 def _with_classes(params: Any, old: tuple[str, ...], new: tuple[str, ...]) -> Any:
     """A parent's parameters for the data's classes. A class that it lacks starts from the mean of its classes."""
-    if not old:
+    if old == new or not old:
         return params
+    if not any(name.rpartition("/")[2] == "class_bias" for name in trees.flatten(params)):
+        raise UserError("the data's classes differ from the model's, and its network has no class_bias to rearrange")
     rows = classes.match(new, old)
     if unknown := [name for name, row in zip(new, rows, strict=True) if row is None]:
         console.say(f"These classes are new to the model, and start from the mean of its own: {some_of(unknown)}.")
 
     def rearrange(table: np.ndarray) -> np.ndarray:
-        """The table is (blocks, classes, channels)."""
-        table = np.concatenate([table, table.mean(axis=1, keepdims=True)], axis=1)
-        return table[:, [len(old) if row is None else row for row in rows]]
+        table = np.concatenate([table, table.mean(axis=0, keepdims=True)])
+        return table[[len(old) if row is None else row for row in rows]]
 
     return jax.tree.map_with_path(lambda path, x: rearrange(x) if path[-1].key == "class_bias" else x, params)

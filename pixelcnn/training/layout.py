@@ -13,9 +13,8 @@ from pixelcnn.data.augmentation import augment
 from pixelcnn.data.order import batch_indices
 from pixelcnn.data.split import Split
 from pixelcnn.errors import UserError
-from pixelcnn.model import PixelCNN, cost, weights
-from pixelcnn.model.network import parameter_shapes
-from pixelcnn.model.precision import Policy
+from pixelcnn.model import cost
+from pixelcnn.model.network import Network, parameter_count
 from pixelcnn.parallel import devices
 from pixelcnn.training import step as training_step
 from pixelcnn.training.optimizer import Update
@@ -23,7 +22,7 @@ from pixelcnn.training.step import Batch
 
 # Weights, EMA and two moments; kernels and their transforms; the gradient, its sum and its mean.
 _BYTES_PER_PARAMETER = 4 * 10
-_ESTIMATE_ERROR = 2  # the factor by which `cost.training_bytes` may be off on an accelerator
+_ESTIMATE_ERROR = 2  # the factor by which `Network.memory` may be off on an accelerator
 _USABLE = 0.9  # the rest is for scoring and sampling while the state is held
 _SMALLER = "lower n_feature, n_resnet, image_size or crop_size"
 
@@ -55,13 +54,13 @@ class Layout:
 
     @classmethod
     def for_these_devices(
-        cls, settings: Settings, network: PixelCNN, shape: cost.Shape, earlier_size: int | None = None
+        cls, settings: Settings, network: Network, shape: cost.Shape, earlier_size: int | None = None
     ) -> "Layout":
-        """`earlier_size` is what this run chose before on such devices. It is kept, so that the run rounds alike."""
+        """`earlier_size` is the run's micro-batch size so far. Keeping it keeps the order of its sums."""
 
         def compile_step(images: tuple[int, ...]) -> jax.stages.Compiled:
             console.say(f"Compiling the training step, to see whether {images[1]} images fit at once...")
-            return training_step.compile_in_background(network, Update.of(settings), images).result()
+            return training_step.compile_in_background(Update.of(settings, network), images).result()
 
         settings = settings.replace(microbatch_size=settings.microbatch_size or earlier_size)
         arguments = settings, network, shape, jax.device_count(), devices.total_memory()
@@ -71,19 +70,18 @@ class Layout:
 
     @classmethod
     def choose(
-        cls, settings: Settings, network: PixelCNN, shape: cost.Shape, device_count: int, memory: int
+        cls, settings: Settings, network: Network, shape: cost.Shape, device_count: int, memory: int
     ) -> "Layout":
         """By estimate: the largest micro-batch that divides a device's share, within the setting or the memory."""
         share = images_per_device(settings.batch_size, device_count)
-        fixed = weights.count(parameter_shapes(network, shape[2])) * _BYTES_PER_PARAMETER
-        each = cost.training_bytes(network, shape)
+        fixed = parameter_count(network, shape[2]) * _BYTES_PER_PARAMETER
+        each = network.memory(shape).training
         if fixed + each > memory and not settings.microbatch_size:
             raise UserError(
                 f"training this model on one {shape[1]}x{shape[0]} image needs about {(fixed + each) / 2**30:.0f} "
                 f"GiB, which is more than a device has: {_SMALLER}"
             )
-        platform = Policy.of(network.precision).platform
-        most = settings.microbatch_size or devices.images_that_fit(each, fixed, memory, platform)
+        most = settings.microbatch_size or devices.images_that_fit(each, fixed, memory, network.policy.platform)
         size = _largest_divisor(share, most)
         return cls(share // size, size, fixed + size * each)
 
@@ -91,7 +89,7 @@ class Layout:
     def by_compiler(
         cls,
         settings: Settings,
-        network: PixelCNN,
+        network: Network,
         shape: cost.Shape,
         device_count: int,
         memory: int,

@@ -1,10 +1,14 @@
 """The training loop. Every host runs all of it."""
 
+import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import math
 import os
 import shutil
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +17,18 @@ import jax
 from pixelcnn import console, files, runtime
 from pixelcnn.config import Settings
 from pixelcnn.errors import Stopped
+from pixelcnn.model.network import parameter_shapes
 from pixelcnn.parallel import all_hosts, devices
-from pixelcnn.storage.metrics import Callback
+from pixelcnn.storage.metrics import Callback, Line
 from pixelcnn.storage.run_directory import RunDirectory
-from pixelcnn.training import divergence, periodic, resume
+from pixelcnn.training import divergence, hooks, resume
 from pixelcnn.training import step as training_step
 from pixelcnn.training.job import Job, fill_bucket
-from pixelcnn.training.monitor import COMPILING, Monitor
+from pixelcnn.training.optimizer import learning_rate
 from pixelcnn.training.recorder import Recorder
 from pixelcnn.training.signals import Interrupted, StopRequest
 from pixelcnn.training.state import TrainState
-from pixelcnn.training.timing import Profiler
+from pixelcnn.training.step import Controls, Report, Requests
 
 _PER_HOST = ("process_id", "coordinator", "workdir", "dataset", "data_dir", "init_from")
 
@@ -57,9 +62,9 @@ def train(
         if start > job.total_steps:
             console.say(f"That is past step {job.total_steps:,}, so there is nothing to do.")
             return run
-        if compiling:
-            console.say(COMPILING)
-        train_step = compiling.result() if compiling else training_step.build(job.network, job.update)
+        if start < job.total_steps:
+            console.say("Compiling the training step...")
+        train_step = compiling.result() if compiling else training_step.build(job.update)
         stop.at_once = False
         _leave_if_asked(stop)
         _loop(job, train_step, state, start, stack.enter_context(Recorder(job, run, start, callback)), stop)
@@ -67,45 +72,88 @@ def train(
 
 
 def _loop(job: Job, train_step: Any, state: TrainState, start: int, recorder: Recorder, stop: StopRequest) -> None:
-    step, last = start, job.total_steps
-    profiler = Profiler(job.settings.profile_range, recorder.run.path)
+    step, last, alone = start, job.total_steps, jax.process_count() == 1
+    unread: collections.deque[tuple[int, Report]] = collections.deque()
+    profiler = hooks.Profiler(job.settings.profile_range, recorder.run.path)
     try:
-        # The run may have ended between a save and what follows it. A sampler that ended it must not do so again
-        # while there are steps to take.
+        # The last job may have ended between this step's save and its hooks, so they are made up. Samples are made
+        # up only at the last step: if the sampler killed that job, it must not kill every restart too.
         if start and job.due(start).evaluate:
-            periodic.evaluate(job, recorder, stop, start, state)
+            hooks.evaluate(job, recorder, stop, start, state)
         if start == last and job.due(start).sample:
-            periodic.sample(job, recorder, stop, start, state)
+            hooks.sample(job, recorder, stop, start, state)
 
         with console.progress("training", last, start) as advance, profiler:
-            monitor = Monitor(job, recorder, stop, advance)
+            clock = _Clock()
             for step in range(start + 1, last + 1):
                 due = job.due(step)
-                controls = training_step.Controls.at(job.settings, step, last, due.log, monitor.requests())
-                with monitor.speed.excluding():
+                controls = Controls.at(job.settings, step, last, due.log, Requests(stop.requested, recorder.overdue()))
+                inputs = job.batch(step), controls.for_devices(jax.local_device_count())
+                with clock.stopped():
                     profiler.before(step)
+                with clock.stopped() if step == start + 1 and not alone else contextlib.nullcontext():  # it compiles
+                    state, report = train_step(state, *inputs)
+                unread.append((step, report))
 
-                with monitor.launching():
-                    inputs = state, job.batch(step), controls.for_devices(jax.local_device_count())
-                    state, report = train_step(*devices.arrived(inputs))
-
+                # A report is read one step late, so that the devices never wait for the host, unless the run must act.
+                # With slow steps that would gain nothing, and double the wait after a signal.
                 pauses = due.save or due.evaluate or due.sample
-                outcome = monitor.log(step, report, wait=pauses or profiler.switches_after(step))
-                if outcome.diverged_at:
-                    divergence.give_up(job, recorder, outcome.diverged_at, state)
-                if outcome.stop:
+                waits = pauses or profiler.switches_after(step) or (alone and (stop.requested or clock.lap > 1))
+                asked = Requests()
+                while len(unread) > (0 if waits or any(asked) else 1):
+                    asked = Requests(*_read(job, recorder, clock, state, *unread.popleft()) | asked)
+                    advance(1)
+                if asked.stop or (alone and stop.requested and not unread):
                     raise Interrupted
 
-                with monitor.speed.excluding():
-                    if pauses or outcome.save:
-                        recorder.save(step, state, temporary=not (due.save or outcome.save))
+                with clock.stopped():
+                    if pauses or asked.save:
+                        recorder.save(step, state, temporary=not (due.save or asked.save))
                     if due.evaluate:
-                        periodic.evaluate(job, recorder, stop, step, state)
+                        hooks.evaluate(job, recorder, stop, step, state)
                     if due.sample:
-                        periodic.sample(job, recorder, stop, step, state)
+                        hooks.sample(job, recorder, stop, step, state)
     except Interrupted:
         recorder.save(step, state)
         raise Stopped(f"Stopped and saved at step {step:,}. The same command resumes.") from None
+
+
+class _Clock:
+    """Times the steps, leaving out compiling, evaluating and saving. `lap` is the last one's seconds."""
+
+    def __init__(self) -> None:
+        self.lap, self._laps, self._last = math.inf, list[float](), time.perf_counter()
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._last += time.perf_counter() - start
+
+    def count_step(self) -> None:
+        self.lap = time.perf_counter() - self._last
+        self._last += self.lap
+        self._laps.append(self.lap)
+
+    def steps_per_second(self) -> float:
+        """Since it was last asked."""
+        laps, self._laps = self._laps, []
+        return len(laps) / sum(laps)
+
+
+def _read(job: Job, recorder: Recorder, clock: _Clock, state: TrainState, step: int, report: Report) -> Any:
+    """Waits for a step and logs it. Gives the hosts' requests, which are the same on every host."""
+    report = devices.to_host(report)
+    clock.count_step()
+    diverged = report.skipped_in_a_row >= job.settings.max_skipped_steps
+    if diverged or job.due(step).log:
+        line: Line = {"step": step} | {name: float(report.means[name]) for name in ("train_bpd", "grad_norm")}
+        line["learning_rate"] = learning_rate(job.settings, step, job.total_steps)
+        line["images_per_second"] = job.settings.batch_size * clock.steps_per_second()
+        recorder.training(line | {"skipped_steps": int(report.skipped)})
+    if diverged:
+        divergence.give_up(job, recorder, step, state)
+    return report.requests
 
 
 def _leave_if_asked(stop: StopRequest) -> None:
@@ -117,11 +165,11 @@ def _compile_in_background(job: Job, run: RunDirectory) -> concurrent.futures.Fu
     """A lone host with steps to take compiles the step while it initialises or reads the state."""
     if jax.process_count() > 1 or max(run.saved_steps(), default=0) >= job.total_steps:
         return None
-    return training_step.compile_in_background(job.network, job.update, job.layout.images_shape(job.training_shape))
+    return training_step.compile_in_background(job.update, job.layout.images_shape(job.training_shape))
 
 
 def _starting_point(job: Job, run: RunDirectory, stored: dict[str, Any]) -> tuple[int, TrainState]:
-    template = TrainState.template(job.update, job.shapes)
+    template = TrainState.template(job.update, parameter_shapes(job.network, job.training_shape[2]))
     step, state = all_hosts.wait_for_leader(lambda: resume.starting_point(job, run, stored, template)) or (0, None)
     state = all_hosts.broadcast(state, template)
     return all_hosts.gather(step)[0], devices.replicate(state)

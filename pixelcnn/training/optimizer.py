@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,14 +10,16 @@ import optax
 
 from pixelcnn import registry
 from pixelcnn.config import Settings
+from pixelcnn.model.network import Axes, Network
 from pixelcnn.model.precision import in_float32
 
 
 @dataclasses.dataclass(frozen=True)
 class Update:
-    """The settings that are compiled into the step. It gets no others, so runs that agree on these share it."""
+    """All that is compiled into the step, so runs that agree on it share the program."""
 
-    optimizer: str
+    network: Network
+    optimizer: Callable[["Update"], optax.GradientTransformation]
     beta1: float
     beta2: float
     epsilon: float
@@ -26,15 +29,23 @@ class Update:
     max_skipped_steps: int
 
     @classmethod
-    def of(cls, settings: Settings) -> "Update":
-        return cls(*(getattr(settings, field.name) for field in dataclasses.fields(cls)))
+    def of(cls, settings: Settings, network: Network) -> "Update":
+        numbers = (getattr(settings, field.name) for field in dataclasses.fields(cls)[2:])
+        return cls(network, registry.get("optimizer", settings.optimizer), *numbers)
+
+    def is_matrix(self, params: Any, without: tuple[str, ...] = ()) -> Any:
+        """For each parameter, whether it is a layer's matrix or kernel, outside the modules named in `without`."""
+        return jax.tree.map_with_path(lambda path, x: path[0].key not in without and bool(self.axes(path, x)), params)
+
+    def axes(self, path: Any, parameter: Any) -> Axes | None:
+        return self.network.matrix_axes(tuple(part.key for part in path), parameter.ndim)
 
     def transformation(self) -> optax.GradientTransformation:
         """At a learning rate of 1. The step multiplies its result by `learning_rate`."""
         clip = optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity()
         # The updates already point downhill, so the decay is negative.
-        decay = [optax.add_decayed_weights(-self.weight_decay, _kernels)] if self.weight_decay else []
-        chain = optax.chain(clip, registry.get("optimizer", self.optimizer)(self), *decay)
+        decay = [optax.add_decayed_weights(-self.weight_decay, self.is_matrix)] if self.weight_decay else []
+        chain = optax.chain(clip, self.optimizer(self), *decay)
         return optax.GradientTransformation(*map(in_float32("optimizer"), chain))
 
 
@@ -55,23 +66,21 @@ def muon(update: Update, for_adam: tuple[str, ...] = ("stem", "head")) -> optax.
 
     Adam takes the gains and biases, and the modules named in `for_adam`.
     """
-    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=(-4, -3, -2), output_axis=-1)
+
+    def axes(path: Any, parameter: Any) -> Any:
+        return optax.contrib.MuonDimensionNumbers(*update.axes(path, parameter) or ())
+
     orthogonal = optax.contrib.muon(
         1.0,
         beta=update.beta1,
         consistent_rms=0.2,
-        muon_weight_dimension_numbers=lambda params: jax.tree.map(lambda _: axes, params),
+        muon_weight_dimension_numbers=lambda params: jax.tree.map_with_path(axes, params),
     )
-    return optax.partition({True: orthogonal, False: adam(update)}, lambda params: _kernels(params, for_adam))
+    return optax.partition({True: orthogonal, False: adam(update)}, lambda params: update.is_matrix(params, for_adam))
 
 
 def muon_all(update: Update) -> optax.GradientTransformation:
     return muon(update, for_adam=())
-
-
-def _kernels(params: Any, without: tuple[str, ...] = ()) -> Any:
-    """For each parameter, whether it is a convolution's kernel."""
-    return jax.tree.map_with_path(lambda path, x: x.ndim >= 4 and path[0].key not in without, params)
 
 
 def learning_rate(settings: Settings, step: int, total_steps: int) -> float:

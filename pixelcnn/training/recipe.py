@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import pixelcnn
-from pixelcnn import config
+from pixelcnn import config, registry
 from pixelcnn.config import ConfigDict, Settings
 from pixelcnn.errors import UserError, brief
 
@@ -47,8 +47,7 @@ def resolve(base: Config | None, given: Mapping[str, Any], resume: str | os.Path
     """`given` wins over the model of `init_from`, which wins over the config, for the network's shape."""
     from pixelcnn import files
     from pixelcnn.data.dataset import is_path
-    from pixelcnn.storage import packaged
-    from pixelcnn.storage.models import describe
+    from pixelcnn.storage.models import continues_from, describe, lasting_name
     from pixelcnn.storage.run_directory import RunDirectory
 
     given = {name: config.check(name, value) for name, value in given.items()}
@@ -58,10 +57,12 @@ def resolve(base: Config | None, given: Mapping[str, Any], resume: str | os.Path
     values |= given
     if parent := values.get("init_from"):
         workdir = values.get("workdir")
-        inherited = describe(workdir if workdir and RunDirectory(workdir).continues_from(parent) else parent).settings
+        inherited = describe(workdir if workdir and continues_from(RunDirectory(workdir), parent) else parent).settings
         values |= {name: getattr(inherited, name) for name in config.ARCHITECTURE if name not in given}
-        values["init_from"] = packaged.lasting_name(parent)
+        values["init_from"] = lasting_name(parent)
     settings = Settings.of(values)
+    for kind, name in settings.parts().items():
+        registry.require(kind, name)
     # So that the run can be evaluated and resumed from any folder.
     paths = ["data_dir", *(["dataset"] if is_path(settings.dataset) else [])]
     return settings.replace(**{name: str(files.absolute(x)) for name in paths if (x := getattr(settings, name))})

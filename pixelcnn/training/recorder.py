@@ -1,19 +1,33 @@
-"""All that the loop writes. Every host calls it, and the leader alone touches storage."""
+"""All that a run writes and says while it trains."""
 
 import contextlib
+import functools
+import math
 import time
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import numpy as np
 
 from pixelcnn import console
+from pixelcnn.config import PUBLISHED_BPD
+from pixelcnn.data import cifar
 from pixelcnn.parallel import all_hosts, devices, hosts
-from pixelcnn.storage import checkpoints
-from pixelcnn.storage.metrics import Callback, Line
+from pixelcnn.storage import checkpoints, pictures
+from pixelcnn.storage.logs import Events
+from pixelcnn.storage.metrics import Callback, Line, MetricsLog, best_steps
 from pixelcnn.storage.run_directory import RunDirectory
+from pixelcnn.training import provenance
 from pixelcnn.training.job import Job
-from pixelcnn.training.logbook import Logbook
 from pixelcnn.training.state import TrainState
+
+_for_tensorboard = console.optional("writing for TensorBoard")
+
+
+def _by_the_leader(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Every host calls the method and waits, and the leader alone runs it."""
+    return functools.wraps(method)(lambda *args: all_hosts.wait_for_leader(lambda: method(*args)))
 
 
 class Recorder(contextlib.ExitStack):
@@ -21,58 +35,101 @@ class Recorder(contextlib.ExitStack):
 
     def __init__(self, job: Job, run: RunDirectory, step: int, callback: Callback | None = None) -> None:
         super().__init__()
-        self.run, self._settings = run, job.settings
+        self.run, self._job = run, job
         self._saved_step, self._saved_at = step, time.monotonic()
-        all_hosts.wait_for_leader(lambda: self._open(job, step, callback))
+        self._open(step, callback)
 
-    def _open(self, job: Job, step: int, callback: Callback | None) -> None:
-        self._retention = checkpoints.Retention(job.settings.keep_checkpoints, self.run.record().get("kept_every", []))
-        self._logbook = self.enter_context(contextlib.closing(Logbook(job, self.run, step, callback)))
+    @_by_the_leader
+    def _open(self, step: int, callback: Callback | None) -> None:
+        kept_every = self.run.record().get("kept_every", [])
+        self._retention = checkpoints.Retention(self._job.settings.keep_checkpoints, kept_every)
+        self._metrics, self._events = MetricsLog(self.run.metrics_file, step, callback), Events(self.run.path, step)
+        self.callback(self._close)
         self._writer = self.enter_context(contextlib.closing(checkpoints.Writer(self.run, self._retention)))
+
+    def _close(self) -> None:
+        if peak := (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
+            self.run.describe(self._job.settings, self.run.record() | {"peak_bytes": peak})
+        _for_tensorboard(self._events.sync)()
+        self._metrics.sync()
 
     def training(self, line: Line) -> None:
         """The one call that does not make the hosts wait for each other."""
-        if hosts.is_leader():
-            self._writer.check()
-            self._logbook.training(line)
-
-    def evaluation_at(self, step: int) -> Line | None:
-        return all_hosts.gather(self._logbook.evaluation_at(step) if hosts.is_leader() else None)[0]
-
-    def evaluation(self, line: Line) -> None:
-        all_hosts.wait_for_leader(lambda: self._logbook.evaluation(line))
-
-    def samples(self, step: int, draw: Callable[[], np.ndarray]) -> None:
-        @console.optional("drawing samples")
-        def write() -> None:
-            if not self.run.sample_file(step).exists():
-                self._logbook.samples(step, draw())
-
-        all_hosts.wait_for_leader(write)
-
-    def divergence(self, step: int, where: str) -> None:
-        line = {"step": step, "diverged": True, "first_fault": where}
-        all_hosts.wait_for_leader(
-            lambda: None if line in self._logbook.metrics.lines else self._logbook.metrics.append(line)
+        if not hosts.is_leader():
+            return
+        self._writer.check()
+        flops = line["images_per_second"] * self._job.flops_per_image
+        peak = (provenance.peak_flops(jax.local_devices()[0].device_kind) or 0) * jax.device_count()
+        self._write(line, {"model_flops_per_second": flops} | ({"share_of_peak": flops / peak} if peak else {}))
+        console.say(
+            f"step {line['step']:,}: train {line['train_bpd']:.4f} bits/dim, gradient norm {line['grad_norm']:.3g}, "
+            f"{line['images_per_second']:,.1f} images/s, {flops / 1e9:,.0f} GFLOP/s"
+            + (f" ({flops / peak:.0%} of the bfloat16 peak)" if peak else "")
+            + (f", {line['skipped_steps']} non-finite steps skipped so far" if line["skipped_steps"] else "")
         )
 
-    def wait_for_save(self) -> None:
-        all_hosts.wait_for_leader(lambda: self._writer.wait())
+    def evaluation_at(self, step: int) -> Line | None:
+        lines = self._metrics.lines if hosts.is_leader() else []
+        return all_hosts.gather(next((line for line in lines if line["step"] == step and "test_bpd" in line), None))[0]
+
+    @_by_the_leader
+    def evaluation(self, line: Line) -> None:
+        self._write(line, {})
+        console.say(_about_scores(self._job, line))
+
+    @_by_the_leader
+    @console.optional("drawing samples")
+    def samples(self, step: int, draw: Callable[[], np.ndarray]) -> None:
+        if not (path := self.run.sample_file(step)).exists():
+            grid = pictures.grid(pictures.stretched(draw(), self._job.settings.n_bits))
+            pictures.write_png(path, grid)
+            console.say(f"step {step:,}: samples in {path}")
+            self._events.add_image(step, "samples", grid)
+
+    @_by_the_leader
+    def divergence(self, step: int, where: str) -> None:
+        if (line := {"step": step, "diverged": True, "first_fault": where}) not in self._metrics.lines:
+            self._metrics.append(line)
 
     def overdue(self) -> bool:
         """Whether the clock calls for a checkpoint."""
-        return 0 < 60 * self._settings.checkpoint_every_minutes < time.monotonic() - self._saved_at
+        return 0 < 60 * self._job.settings.checkpoint_every_minutes < time.monotonic() - self._saved_at
 
     def save(self, step: int, state: TrainState, temporary: bool = False) -> None:
         """A `temporary` checkpoint gives way to the next one, unless its validation score turns out the best."""
-
-        def start() -> None:
-            self._logbook.sync()
-            self._writer.wait()  # the last save is still pruning by the last best step
-            self._retention.best = self._logbook.best_step()
-            self._retention.temporary |= {step} if temporary else set()
-            self._writer.save(step, devices.to_host(state).to_items())
-
         if step != self._saved_step:
-            all_hosts.wait_for_leader(start)
+            self._start_saving(step, state, temporary)
             self._saved_step, self._saved_at = step, time.monotonic()
+
+    @_by_the_leader
+    def wait_for_save(self) -> None:
+        self._writer.wait()
+
+    @_by_the_leader
+    def _start_saving(self, step: int, state: TrainState, temporary: bool) -> None:
+        self._metrics.sync()  # a checkpoint never gets ahead of the log
+        self._writer.wait()  # the last save is still pruning by the last best step
+        self._retention.best = next(iter(best_steps(self._metrics.lines)), None)
+        self._retention.temporary |= {step} if temporary else set()
+        self._writer.save(step, devices.to_host(state).to_items())
+
+    def _write(self, line: Line, for_tensorboard: Line) -> None:
+        self._metrics.append(line)
+        values = {name: x for name, x in (line | for_tensorboard).items() if name != "step" and math.isfinite(x)}
+        _for_tensorboard(self._events.add_scalars)(line["step"], values)
+
+
+def _about_scores(job: Job, line: Line) -> str:
+    text = f"step {line['step']:,}: test {line['test_bpd']:.4f} bits/dim on {line['test_examples']:,} images"
+    facts, n_bits = job.data.facts, job.settings.n_bits
+    if n_bits < 8:
+        text += f" at {n_bits} bit{'s' * (n_bits > 1)}"
+    if n_bits == 1 and job.data.test.sizes is None:
+        text += f" ({line['test_bpd'] * math.prod(job.data.test.shape) * math.log(2):.2f} nats an image)"
+    if (facts["test_hash"], line["test_examples"], n_bits) == (cifar.TEST_HASH, facts["test_examples"], 8):
+        text += f" ({line['test_bpd'] - PUBLISHED_BPD:+.4f} from the published {PUBLISHED_BPD})"
+    if "validation_bpd" in line:
+        text += f", validation {line['validation_bpd']:.4f}"
+    if "test_bpd_fp32" in line and job.settings.precision != "fp32":
+        text += f", {line['test_bpd_fp32']:.4f} when scored in fp32"
+    return text

@@ -7,12 +7,17 @@ import jax
 import numpy as np
 from clu import metrics
 
+from pixelcnn.model.network import Network, Params
+from pixelcnn.parallel import devices
 from pixelcnn.storage import trees
 from pixelcnn.storage.trees import Flat
 from pixelcnn.training.optimizer import Update
 
 
 class TrainState(flax.struct.PyTreeNode):
+    """Its parameters and moments are packed by the network. What goes in and comes out here is not."""
+
+    network: Network = flax.struct.field(pytree_node=False)
     params: Any
     ema: Any
     optimizer: Any
@@ -21,27 +26,39 @@ class TrainState(flax.struct.PyTreeNode):
     skipped_in_a_row: Any
 
     @classmethod
-    def template(cls, update: Update, shapes: Any) -> "TrainState":
-        """A state of `ShapeDtypeStruct`s, given the parameters'."""
+    def template(cls, update: Update, params: Params) -> "TrainState":
+        """A state of `ShapeDtypeStruct`s."""
+        shapes = update.network.pack(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params))
         count, total = jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((), np.float32)
         means = {name: metrics.Average(total=total, count=count) for name in ("train_bpd", "grad_norm")}
-        return cls(shapes, shapes, jax.eval_shape(update.transformation().init, shapes), means, count, count)
+        moments = jax.eval_shape(update.transformation().init, shapes)
+        return cls(update.network, shapes, shapes, moments, means, count, count)
 
     @classmethod
-    def initial(cls, update: Update, params: Any) -> "TrainState":
+    def initial(cls, update: Update, params: Params) -> "TrainState":
         """The state before step 1, on the host."""
         zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), cls.template(update, params))
-        moments = jax.device_get(jax.jit(update.transformation().init)(params))
-        return zeros.replace(params=params, ema=params, optimizer=moments)
+        packed = update.network.pack(params)
+        moments = jax.device_get(jax.jit(update.transformation().init)(packed))
+        return zeros.replace(params=packed, ema=packed, optimizer=moments)
+
+    def weights(self, which: str) -> Params:
+        """The "raw" or the "ema" ones, on the host, of a state that is on the devices."""
+        return self.network.unpack(devices.to_host(self._items()[which]))
 
     def to_items(self) -> dict[str, Flat]:
         """As `storage.checkpoints` keeps it."""
-        return {name: trees.flatten(tree) for name, tree in self._items().items()}
+        return {name: trees.flatten(self.network.unpack(tree)) for name, tree in self._items().items()}
 
     def filled(self, items: dict[str, Flat], source: object) -> "TrainState":
         """This template with a checkpoint's arrays."""
-        params, ema, rest = (trees.fill(tree, items[name], source) for name, tree in self._items().items())
-        return TrainState(params, ema, means=rest.pop("window"), **rest)
+
+        def fill(name: str, like: Any) -> Any:
+            found = self.network.pack(trees.fill(self.network.unpack(like), items[name], source))
+            return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(found))  # with its empty nodes too
+
+        params, ema, rest = (fill(name, like) for name, like in self._items().items())
+        return self.replace(params=params, ema=ema, means=rest.pop("window"), **rest)
 
     def _items(self) -> dict[str, Any]:
         counts = {"skipped": self.skipped, "skipped_in_a_row": self.skipped_in_a_row}

@@ -13,9 +13,9 @@ from clu import metrics
 from jax import Array, lax
 from jaxtyping import Float, Int, Key, UInt8
 
-from pixelcnn import registry, runtime
+from pixelcnn import runtime
 from pixelcnn.config import Settings
-from pixelcnn.model.network import PixelCNN, parameter_shapes
+from pixelcnn.model.network import Network, parameter_shapes
 from pixelcnn.parallel.devices import AXIS
 from pixelcnn.training.optimizer import Update, ema_rate, learning_rate
 from pixelcnn.training.state import TrainState
@@ -73,34 +73,32 @@ def dropout_keys(seed: Any, step: Any, positions: Int[Any, " images"]) -> Key[Ar
 
 
 def loss_and_gradient(
-    network: PixelCNN, params: Any, batch: Batch, seed: Any, step: Any
+    network: Network, params: Any, batch: Batch, seed: Any, step: Any
 ) -> tuple[Float[Array, ""], Any]:
-    """Mean bits/dim over a device's micro-batches, and its gradient."""
+    """Mean bits/dim over a device's micro-batches, and its gradient. Both `params` and that are packed."""
 
-    def loss(kernels: Any, micro: Batch) -> Array:
+    def loss(folded: Any, micro: Batch) -> Array:
         keys = dropout_keys(seed, step, micro.positions)
-        outputs: Any = network.apply({"params": kernels}, micro.images, micro.labels, train=True, dropout_keys=keys)
-        bits = network.output_distribution.pixel_bits(outputs, micro.images)
+        bits = network.pixel_bits(folded, micro.images, micro.labels, train=True, dropout_keys=keys)
         return bits.mean(axis=(1, 2)).sum() / batch.positions.size
 
     def add(total: Any, micro: Batch) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, total, jax.value_and_grad(loss)(kernels, micro)), None
+        return jax.tree.map(jnp.add, total, jax.value_and_grad(loss)(folded, micro)), None
 
-    # Weights are normalised once a step, not once a micro-batch.
-    kernels, to_params = jax.vjp(functools.partial(network.kernels, training=True), params)
+    folded, to_params = jax.vjp(network.fold, params)
     if len(batch.images) == 1:
-        value, gradient = jax.value_and_grad(loss)(kernels, jax.tree.map(lambda x: x[0], batch))
+        value, gradient = jax.value_and_grad(loss)(folded, jax.tree.map(lambda x: x[0], batch))
     else:
-        (value, gradient), _ = lax.scan(add, (jnp.float32(0), optax.tree.zeros_like(kernels)), batch)
+        (value, gradient), _ = lax.scan(add, (jnp.float32(0), optax.tree.zeros_like(folded)), batch)
     return value, to_params(gradient)[0]
 
 
-def build(network: PixelCNN, update: Update, devices: Sequence[Any] | None = None) -> Any:
+def build(update: Update, devices: Sequence[Any] | None = None) -> Any:
     """`step(state, batch, controls) -> (state, report)`, each with a leading axis of local devices."""
     transform = update.transformation()
 
     def train_step(state: TrainState, batch: Batch, controls: Controls) -> tuple[TrainState, Report]:
-        local = loss_and_gradient(network, state.params, batch, controls.seed, controls.step)
+        local = loss_and_gradient(update.network, state.params, batch, controls.seed, controls.step)
         loss, gradient = lax.pmean(local, AXIS)
         norm = optax.tree.norm(gradient)
 
@@ -110,7 +108,7 @@ def build(network: PixelCNN, update: Update, devices: Sequence[Any] | None = Non
         ema = optax.tree.add_scale(state.ema, controls.ema_rate, optax.tree.sub(params, state.ema))
         values = {"train_bpd": loss, "grad_norm": norm}
         means = {k: state.means[k].merge(metrics.Average(total=x, count=jnp.int32(1))) for k, x in values.items()}
-        updated = TrainState(params, ema, moments, means, state.skipped, jnp.int32(0))
+        updated = TrainState(state.network, params, ema, moments, means, state.skipped, jnp.int32(0))
 
         # The host reads the count one step late, so at the limit the weights stay as they were, to be examined.
         finite = jnp.isfinite(loss) & jnp.isfinite(norm) & (state.skipped_in_a_row < update.max_skipped_steps)
@@ -125,26 +123,24 @@ def build(network: PixelCNN, update: Update, devices: Sequence[Any] | None = Non
     return jax.pmap(train_step, AXIS, devices=devices, donate_argnums=0)
 
 
-def lower(network: PixelCNN, update: Update, images: tuple[int, ...], devices: Sequence[Any]) -> jax.stages.Lowered:
+def lower(update: Update, images: tuple[int, ...], devices: Sequence[Any]) -> jax.stages.Lowered:
     """The step's program, from the shape of `Batch.images` alone. The devices need not be attached."""
-    state = TrainState.template(update, parameter_shapes(network, images[-1]))
+    state = TrainState.template(update, parameter_shapes(update.network, images[-1]))
     numbers = jax.ShapeDtypeStruct(images[:2], np.int32)
-    batch = Batch(jax.ShapeDtypeStruct(images, np.uint8), numbers if network.n_classes else None, numbers)
+    batch = Batch(jax.ShapeDtypeStruct(images, np.uint8), numbers if update.network.n_classes else None, numbers)
     arguments = state, batch, Controls.at(Settings(), 1, 1)
     arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(devices), *x.shape), x.dtype), arguments)
-    return build(network, update, devices).lower(*arguments)
+    return build(update, devices).lower(*arguments)
 
 
-@registry.cached(4)  # for several runs in one process
-def compiled(network: PixelCNN, update: Update, images: tuple[int, ...]) -> jax.stages.Compiled:
-    return lower(network, update, images, jax.devices()).compile(runtime.compiler_options())
+@functools.lru_cache(4)  # for several runs in one process
+def compiled(update: Update, images: tuple[int, ...]) -> jax.stages.Compiled:
+    return lower(update, images, jax.devices()).compile(runtime.compiler_options())
 
 
-def compile_in_background(
-    network: PixelCNN, update: Update, images: tuple[int, ...]
-) -> concurrent.futures.Future[jax.stages.Compiled]:
+def compile_in_background(update: Update, images: tuple[int, ...]) -> concurrent.futures.Future[jax.stages.Compiled]:
     """The main thread stays free to work, to report an error or to take a signal."""
     pool = concurrent.futures.ThreadPoolExecutor(1)
-    compiling = pool.submit(compiled, network, update, images)
+    compiling = pool.submit(compiled, update, images)
     pool.shutdown(wait=False)
     return compiling

@@ -36,12 +36,12 @@ def test_labels_may_be_traced(relative_run):
 def test_the_gradient_in_every_input_matches_finite_differences(kind):
     setting = {"distribution" if kind == "softmax" else "prediction": kind}
     network = PixelCNN(n_resnet=1, n_feature=4, n_logistic_mix=2, n_resolutions=1, n_bits=4, **setting)
-    kernels, generator = network.kernels(random_params(network)), np.random.default_rng(0)
+    params, generator = random_params(network), np.random.default_rng(0)
     image = jnp.float32(generator.integers(2, 13, (1, 3, 3, 3)) + generator.uniform(0.2, 0.8, (1, 3, 3, 3)))
-    gradient = jax.grad(lambda x: scoring.log_prob(network, kernels, x, None).sum())(image).ravel()
+    gradient = jax.grad(lambda x: scoring.log_prob(network, params, x, None).sum())(image).ravel()
     steps = 0.01 * np.eye(27, dtype=np.float32).reshape(27, 3, 3, 3)
-    above, below = (scoring.log_prob(network, kernels, image + sign * steps, None) for sign in (1, -1))
+    above, below = (scoring.log_prob(network, params, image + sign * steps, None) for sign in (1, -1))
     assert np.linalg.norm(gradient - (above - below) / 0.02) < 0.01 * np.linalg.norm(gradient)
     whole = jnp.floor(image)
-    as_floats, as_integers = (scoring.log_prob(network, kernels, x, None) for x in (whole, whole.astype("uint8")))
+    as_floats, as_integers = (scoring.log_prob(network, params, x, None) for x in (whole, whole.astype("uint8")))
     np.testing.assert_allclose(as_floats, as_integers, rtol=1e-6)

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import pixelcnn
-from pixelcnn.storage import packaged
+from pixelcnn.storage import models
 from pixelcnn.training import recipe
 from tests.support import ROOT, succeed
 
@@ -30,7 +30,7 @@ def cifar(shared, tmp_path_factory):
 
 
 def test_the_name_means_the_weights_that_the_card_describes():
-    content = packaged.locate(NAME).read_bytes()
+    content = models.locate(NAME).read_bytes()
     assert len(content) <= 8_000_000
     assert hashlib.sha256(content).hexdigest() in CARD
 

@@ -9,10 +9,10 @@ from pixelcnn.config import Settings
 from pixelcnn.inference import selection
 from pixelcnn.storage import trees
 from pixelcnn.storage.models import describe
+from pixelcnn.storage.records import SavedModel
 from pixelcnn.storage.run_directory import RunDirectory
-from pixelcnn.storage.saved_model import SavedModel
 from pixelcnn.training.job import Job
-from tests.support import ROOT, change_json, save_folder, smooth_images, state_of
+from tests.support import change_json, released, save_folder, smooth_images, state_of
 
 
 def labels_for(classes, folders, root):
@@ -64,7 +64,7 @@ def test_a_number_that_could_be_a_name_or_a_position_is_refused(tmp_path):
 
 
 def test_fine_tuning_gives_each_class_the_weights_of_its_own_name(tmp_path, capfd):
-    parent = ROOT / "tests/storage/released/1/labelled"  # cat and dog
+    parent = released("1.0") / "labelled"  # cat and dog
     images = smooth_images(4, (5, 6, 1))[..., 0]
     data = save_folder(
         tmp_path / "data", {f"{split}/{name}": images for split in ("train", "test") for name in ("dog", "eel")}

@@ -12,11 +12,12 @@ import pytest
 from pixelcnn.config import Settings
 from pixelcnn.lab.audit import arithmetic, behaviour, program, rounding, scaling
 from pixelcnn.lab.audit.subject import Request, Subject
-from pixelcnn.model import convolution, decoding, network, precision, prediction
+from pixelcnn.model import PixelCNN, convolution, precision, sampling
+from pixelcnn.model.unet import blocks, prediction
 from pixelcnn.training import step
-from tests.support import ROOT, TINY
+from tests.support import TINY, released
 
-RELEASED_CHECKS = json.loads((ROOT / "tests/storage/released/1/outputs.json").read_text())["audit"]["checks"]
+RELEASED_CHECKS = json.loads((released("1.0") / "outputs.json").read_text())["audit"]["checks"]
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def subject(unbroken):
 def test_a_trained_model_passes_and_its_bits_are_accounted_for(unbroken, cli):
     checks = cli("audit", unbroken, "--json").json()["checks"]
     assert len(checks) == 16
-    assert all(check["passed"] for check in checks)
+    assert all(check["passed"] and check["applied"] for check in checks)
     assert {check["name"] for check in checks} > {check["name"] for check in RELEASED_CHECKS}
     assert checks[-1].keys() >= RELEASED_CHECKS[-1].keys()
     assert checks[-1]["rows"][0].keys() >= RELEASED_CHECKS[-1]["rows"][0].keys()
@@ -99,13 +100,32 @@ def test_a_step_that_does_not_repeat_is_found(subject, monkeypatch):
 
 @pytest.mark.slow
 def test_a_score_that_depends_on_the_batch_is_found(subject, plant):
-    plant(network, "elu", lambda x: jax.nn.elu(x - 0.1 * x.mean(axis=0)))
+    plant(blocks, "elu", lambda x: jax.nn.elu(x - 0.1 * x.mean(axis=0)))
     assert not behaviour.batch_independence(subject).passed
 
 
 def test_a_missing_shift_is_found(subject, plant):
-    plant(network, "_shift", lambda x, axis, real=network._shift: x if axis == 2 else real(x, axis))
+    plant(blocks, "_shift", lambda x, axis, real=blocks._shift: x if axis == 2 else real(x, axis))
     assert not behaviour.causality(subject).passed
+
+
+@pytest.mark.parametrize("blind_to", ["the upper right", "everything"])
+def test_a_network_that_is_causal_by_being_blind_is_found(blind_to, subject, monkeypatch):
+    def pixels_above(self, images, given):
+        shifted = jnp.pad(images.astype("float32"), ((0, 0), (1, 0), (0, 0), (0, 0)))[:, :-1]
+        return shifted * (blind_to != "everything")
+
+    monkeypatch.setattr(PixelCNN, "run", pixels_above)
+    monkeypatch.setattr(PixelCNN, "must_see", PixelCNN.must_see if blind_to != "everything" else ())
+    check = behaviour.causality(dataclasses.replace(subject, network=subject.network.clone(dropout_rate=0.123)))
+    assert (check.passed, "later pixels moved the outputs by 0.0e+00" in check.detail) == (False, True)
+
+
+def test_without_a_cached_sampler_their_agreement_is_said_not_to_apply(subject, cli, monkeypatch):
+    monkeypatch.setattr(PixelCNN, "has_cache", False)
+    monkeypatch.setattr("pixelcnn.lab.audit.audit", lambda _: [behaviour.samplers(subject)])
+    assert cli("audit", "--config=quick").out.startswith("N/A   the samplers agree")
+    assert not cli("audit", "--config=quick", "--json").json()["checks"][0]["applied"]
 
 
 @pytest.mark.parametrize("fault", ["differs", "not finite"])
@@ -130,7 +150,7 @@ def test_faults_of_several_devices_are_found(fault, monkeypatch):
         return value, jax.tree.map(lambda x: x * value, params)
 
     monkeypatch.setattr(step, "loss_and_gradient", loss_and_gradient)
-    monkeypatch.setattr(scaling.initialization, "draw", lambda *_: {"direction": np.float32([1, 2, 3])})
+    monkeypatch.setattr(PixelCNN, "draw_params", lambda *_: {"direction": np.float32([1, 2, 3])})
     if fault == "sums":
         monkeypatch.setattr(step.lax, "pmean", jax.lax.psum)
     if fault == "recompiles":
@@ -146,8 +166,14 @@ def test_a_score_that_is_not_finite_is_found(subject, monkeypatch):
 
 @pytest.mark.slow
 def test_samplers_that_draw_different_images_are_found(subject, plant):
-    def shifted(network, params, shape, labels, choose, real=decoding.decode_plain):
+    def shifted(network, params, shape, labels, choose, real=sampling.decode_plain):
         return real(network, params, shape, labels, lambda outputs, *pixel: choose(outputs + 0.1, *pixel))
 
-    plant(decoding, "decode_plain", shifted)
+    plant(sampling, "decode_plain", shifted)
+    assert not behaviour.samplers(subject).passed
+
+
+@pytest.mark.slow
+def test_a_cache_that_differs_from_its_network_is_found(subject, plant):
+    plant(blocks, "elu", lambda x: jax.nn.elu(x + 0.01 * jnp.arange(x.shape[2])[:, None]))
     assert not behaviour.samplers(subject).passed

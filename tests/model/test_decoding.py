@@ -2,28 +2,28 @@ import jax
 import numpy as np
 import pytest
 
-from pixelcnn.model import PixelCNN, decoding
-from tests.support import random_params, smooth_images
+from pixelcnn.model import PixelCNN
+from tests.support import random_params, slow_except, smooth_images
+
+CASES = [
+    ((3, 5, 3), {"n_resolutions": 2, "n_classes": 3}),
+    ((8, 12, 3), {"n_resnet": 2}),
+    ((7, 9, 1), {"n_classes": 3}),
+    ((6, 5, 3), {"variant": "flax_example"}),
+    ((1, 2, 1), {}),
+    ((5, 1, 3), {"precision": "bf16x3"}),
+    ((5, 6, 3), {"precision": "mixed"}),
+    ((5, 3, 3), {"distribution": "softmax", "n_resolutions": 1}),
+    ((3, 5, 1), {"shortcuts": False, "n_resolutions": 2}),
+    ((9, 11, 1), {"n_resolutions": 4}),
+    ((9, 13, 3), {"prediction": "relative", "n_resolutions": 2, "n_classes": 3}),
+    ((2, 3, 1), {"prediction": "relative", "n_resolutions": 1, "variant": "flax_example"}),
+]
 
 
-@pytest.mark.parametrize(
-    ("shape", "options"),
-    [
-        ((8, 12, 3), {"n_resnet": 2}),
-        ((7, 9, 1), {"n_classes": 3}),
-        ((6, 5, 3), {"variant": "flax_example"}),
-        ((1, 2, 1), {}),
-        ((5, 1, 3), {"precision": "bf16x3"}),
-        ((5, 6, 3), {"precision": "mixed"}),
-        ((5, 3, 3), {"distribution": "softmax", "n_resolutions": 1}),
-        ((3, 5, 1), {"shortcuts": False, "n_resolutions": 2}),
-        ((9, 11, 1), {"n_resolutions": 4}),
-        ((9, 13, 3), {"prediction": "relative", "n_resolutions": 2, "n_classes": 3}),
-        ((2, 3, 1), {"prediction": "relative", "n_resolutions": 1, "variant": "flax_example"}),
-    ],
-)
-@pytest.mark.slow
-def test_the_cached_path_gives_the_full_networks_parameters(shape, options):
+@pytest.mark.parametrize("case", slow_except(CASES, CASES[0]), ids=str)
+def test_the_cached_path_gives_the_full_networks_parameters(case):
+    shape, options = case
     network = PixelCNN(**{"n_resnet": 1, "n_feature": 4, "n_logistic_mix": 2, **options})
     images, labels = smooth_images(2, shape), np.int32([2, 0]) if network.n_classes else None
 
@@ -32,9 +32,8 @@ def test_the_cached_path_gives_the_full_networks_parameters(shape, options):
         def choose(outputs, row, column):
             return images[:, row, column], outputs
 
-        kernels = network.kernels(params)
-        walked = decoding.decode_cached(network, kernels, images.shape, labels, choose)
-        return walked, network.apply({"params": kernels}, images, labels)
+        walked = network.decode(params, images.shape, labels, choose)
+        return walked, network.apply({"params": params}, images, labels)
 
     (chosen, cached), full = both(random_params(network, shape[2]), images)
     np.testing.assert_array_equal(chosen, images)

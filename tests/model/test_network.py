@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from pixelcnn.lab.audit.subject import relative_error
-from pixelcnn.model import PixelCNN, cost, weights
-from pixelcnn.model.activations import dropout, dropout_masks
-from pixelcnn.model.layers import Context, Conv, Upsample
-from pixelcnn.model.network import parameter_shapes
+from pixelcnn.model import PixelCNN, unet
+from pixelcnn.model.network import parameter_count, parameter_shapes, products
 from pixelcnn.model.precision import Policy
-from pixelcnn.model.traversal import Traversal
-from pixelcnn.training import initialization
+from pixelcnn.model.unet import blocks, weights
+from pixelcnn.model.unet.activations import dropout, dropout_masks
+from pixelcnn.model.unet.layers import Context, Conv, Upsample
+from pixelcnn.model.unet.traversal import Traversal
 from tests.support import random_params, slow_except, smooth_images
 
 SMALL = PixelCNN(n_resnet=1, n_feature=4, n_logistic_mix=2, dropout_rate=0)
@@ -26,8 +26,8 @@ ABLATIONS = {
 
 
 def test_the_default_model_has_the_papers_size_and_cost():
-    assert weights.count(parameter_shapes(PixelCNN(), 3)) == 53_659_080
-    assert cost.training_flops(PixelCNN(), (32, 32, 3)) / 3e9 == pytest.approx(48.7, abs=0.05)
+    assert parameter_count(PixelCNN(), 3) == 53_659_080
+    assert products(PixelCNN(), (32, 32, 3)).training_flops / 3e9 == pytest.approx(48.7, abs=0.05)
 
 
 @pytest.mark.parametrize("shortcuts", [True, False])
@@ -39,7 +39,7 @@ def test_parameters_and_flops_match_a_count_by_hand(shortcuts):
     sides = (2 + 2 * shortcuts) * 8 * 4  # `above` into both `left` blocks, and a shortcut into each decoder
     kernels = sum(x.size for x in jax.tree.leaves(parameter_shapes(network, 1)) if x.ndim >= 4)
     assert kernels == stem + blocks + sides + head
-    assert cost.training_flops(network, (7, 9, 1)) == 3 * 2 * 63 * kernels
+    assert products(network, (7, 9, 1)).training_flops == 3 * 2 * 63 * kernels
 
 
 @pytest.mark.parametrize(
@@ -61,8 +61,8 @@ def test_a_policy_rounds_its_own_layers_and_no_others(precision, only, rounded):
             return super().convolve(path, x, kernel, window, arithmetic)
 
     network, found = SMALL.clone(precision=Policy(precision, "cpu", only)), {}
-    images, shapes = np.zeros((1, 1, 1, 3), np.uint8), weights.unstack(parameter_shapes(network, 3))
-    jax.eval_shape(lambda p: network.apply({"params": p}, images, Context(Noting()), method="run"), shapes)
+    images, shapes = np.zeros((1, 1, 1, 3), np.uint8), parameter_shapes(network, 3)
+    jax.eval_shape(lambda p: network.apply({"params": p}, images, Context(Noting()), method="traverse"), shapes)
     assert precision in found.values()
     assert found == {layer: precision if re.fullmatch(rounded, layer) else "fp32" for layer in found}
 
@@ -70,7 +70,7 @@ def test_a_policy_rounds_its_own_layers_and_no_others(precision, only, rounded):
 @pytest.mark.parametrize("name", slow_except(ABLATIONS, "1 resolution"))
 def test_no_pixel_sees_itself_or_a_later_one_at_an_odd_size(name):
     network = SMALL.clone(**ABLATIONS[name])
-    params, image = weights.unstack(random_params(network)), smooth_images(1, (7, 9, 3)).astype(np.float32)
+    params, image = random_params(network), smooth_images(1, (7, 9, 3)).astype(np.float32)
     # A batch of copies, in which copy i is asked about pixel i, gives the Jacobian in one pass.
     copies, select = image.repeat(63, axis=0), np.eye(63, dtype=np.float32).reshape(63, 7, 9, 1)
     gradient = jax.jit(jax.grad(lambda x: (network.apply({"params": params}, x) ** 2 * select).sum()))(copies)
@@ -91,7 +91,7 @@ def test_the_probabilities_of_all_images_sum_to_one(name, shape):
 
     @jax.jit
     def nats(params, images):
-        outputs = network.apply({"params": network.kernels(params)}, images)
+        outputs = network.apply({"params": params}, images)
         return network.output_distribution.log_prob(outputs, images).sum(axis=(1, 2))
 
     assert np.exp(np.float64(nats(params, images))).sum() == pytest.approx(1, abs=1e-5)
@@ -104,7 +104,7 @@ def test_a_network_wide_enough_for_winograd_has_the_plain_ones_outputs_and_gradi
 
     def both_ways(platform):
         one = network.clone(precision=Policy("fp32", platform))
-        function = jax.value_and_grad(lambda p: (one.apply({"params": one.kernels(p)}, images) ** 2).mean())
+        function = jax.value_and_grad(lambda p: (one.apply({"params": p}, images) ** 2).mean())
         program = jax.jit(function).lower(params)
         return "tbhwi,tio" in program.as_text(debug_info=True), program.compile()(params)
 
@@ -117,7 +117,7 @@ def test_a_network_wide_enough_for_winograd_has_the_plain_ones_outputs_and_gradi
 @pytest.mark.parametrize("name", ["bf16", "mixed"])
 def test_a_gpus_formulas_give_the_cpus_gradients_but_for_mixeds_biases(name):
     network = SMALL.clone(n_resolutions=1, dropout_rate=0.5)
-    kernels, images = network.kernels(random_params(network)), smooth_images(2, (5, 6, 3))
+    kernels, images = weights.normalize(random_params(network)), smooth_images(2, (5, 6, 3))
 
     def gradient(platform):
         def loss(params):
@@ -134,7 +134,7 @@ def test_a_gpus_formulas_give_the_cpus_gradients_but_for_mixeds_biases(name):
 @pytest.mark.slow
 def test_every_layer_starts_centred_at_its_own_scale():
     images = smooth_images(8)
-    params = weights.unstack(initialization.calibrate(SMALL, initialization.draw(SMALL, 3, 0), images, None, 0))
+    params = SMALL.calibrate(SMALL.draw_params(3, 0), images, None, None)
 
     def layers(module: nn.Module, method):
         return isinstance(module, Conv) and not isinstance(module, Upsample) and method == "__call__"
@@ -160,7 +160,7 @@ def test_the_module_works_alone_in_another_loop():
     variables, outputs, noisy = run(jax.random.key(0))
     np.testing.assert_allclose(outputs.std((0, 1, 2)), 1, rtol=1e-3)
     assert np.abs(noisy - outputs).max() > 1e-3
-    drawn = weights.unstack(initialization.draw(network, 1, 0))
+    drawn = network.draw_params(1, 0)
     assert jax.tree.structure(drawn) == jax.tree.structure(variables["params"])
     assert "conv1" in variables["params"]["left"]["half"]["decoder_1"]
     spreads = [np.concatenate([x.ravel() for x in jax.tree.leaves(t) if x.ndim == 4]).std() for t in (variables, drawn)]
@@ -188,3 +188,15 @@ def test_labels_go_with_a_conditional_model_only():
     for network, labels in ((SMALL, np.zeros(1, int)), (SMALL.clone(n_classes=2), None)):
         with pytest.raises(ValueError, match="class-conditional"):
             network.init(jax.random.key(0), images, labels)
+
+
+def test_a_layer_that_is_added_to_the_u_net_keeps_its_own_initialiser_and_gets_muon(plant):
+    class Head(blocks.Head):
+        @nn.compact
+        def __call__(self, x, prediction, channels, context):
+            return nn.Dense(prediction.width(channels))(nn.LayerNorm()(x))
+
+    plant(unet, "Head", Head)
+    network = SMALL.clone(n_resolutions=1, n_feature=3)  # a size of its own, since shapes are remembered
+    assert network.draw_params(1, 0)["head"]["LayerNorm_0"]["scale"].tolist() == [1, 1, 1]
+    assert network.matrix_axes(("head", "Dense_0", "kernel"), 2) == ((-2,), (-1,))

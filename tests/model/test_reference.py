@@ -15,7 +15,7 @@ from pixelcnn.model.network import parameter_shapes
 from pixelcnn.parallel import devices
 from pixelcnn.storage import foreign, trees
 from pixelcnn.storage.foreign import flax_example, openai
-from pixelcnn.training import initialization, step
+from pixelcnn.training import step
 from pixelcnn.training.optimizer import Update
 from pixelcnn.training.state import TrainState
 
@@ -50,14 +50,14 @@ def test_outputs_likelihoods_and_gradients_match_those_recorded_from_openais_cod
             place[:] = part
 
     def loss(params):
-        outputs = NETWORK.apply({"params": NETWORK.kernels(params, training=True)}, images)
+        outputs = NETWORK.apply({"params": NETWORK.fold(params)}, images)
         nats = -log_likelihood(outputs, images).sum(axis=(1, 2))
         return nats.sum(), (outputs[:, recorded["rows"], recorded["columns"]], nats)
 
-    found, (outputs, nats) = jax.device_get(jax.jit(jax.grad(loss, has_aux=True))(from_openai(weights)))
+    found, (outputs, nats) = jax.device_get(jax.jit(jax.grad(loss, has_aux=True))(NETWORK.pack(from_openai(weights))))
     np.testing.assert_allclose(outputs, recorded["outputs"], atol=1e-4, rtol=0)
     np.testing.assert_allclose(nats, recorded["nats"], rtol=1e-5)
-    found = trees.flatten(found)
+    found = trees.flatten(NETWORK.unpack(found))
     for name, wanted in openai.rename(gradients).items():
         known = ~np.isnan(wanted)
         assert np.linalg.norm((found[name] - wanted)[known]) < 1e-3 * np.linalg.norm(wanted[known]), name
@@ -100,7 +100,7 @@ def test_gradients_match_openais(shared):
     params = trees.fill(parameter_shapes(NETWORK, 3), weights, "")
 
     def loss(params):
-        return -log_likelihood(NETWORK.apply({"params": NETWORK.kernels(params)}, images), images).sum()
+        return -log_likelihood(NETWORK.apply({"params": params}, images), images).sum()
 
     found = jax.jit(jax.grad(loss))(params)
     wanted = openai.rename({key[5:]: x for key, x in expected.items() if key.startswith("grad/")})
@@ -113,7 +113,7 @@ def test_initialisation_and_twenty_steps_match_openais(shared):
     folder = shared / "reference/openai-trajectory"
     recorded = np.load(folder / "trajectory.npz")
     pool, drawn = recorded["pool"], from_openai(np.load(folder / "before_init.npz"))
-    params = initialization.calibrate(NETWORK, drawn, pool[recorded["init_index"]], None, 0)
+    params = NETWORK.calibrate(drawn, pool[recorded["init_index"]], None, None)
     wanted = trees.flatten(from_openai(np.load(folder / "after_init.npz")))
     for name, found in trees.flatten(params).items():
         np.testing.assert_allclose(found, wanted[name], atol=1e-4, rtol=0, err_msg=name)
@@ -122,8 +122,8 @@ def test_initialisation_and_twenty_steps_match_openais(shared):
     # OpenAI's epsilon is inside the root and for summed nats, and its rate decays before the first step too.
     recipe = {"epsilon": 0, "epsilon_root": 1e-8 / nats**2, "learning_rate": 0.001 * 0.999995}
     settings = Settings.of({"batch_size": 4, **recipe})
-    train_step = step.build(NETWORK, Update.of(settings), jax.devices()[:1])
-    state = devices.replicate(TrainState.initial(Update.of(settings), params), jax.devices()[:1])
+    train_step = step.build(Update.of(settings, NETWORK), jax.devices()[:1])
+    state = devices.replicate(TrainState.initial(Update.of(settings, NETWORK), params), jax.devices()[:1])
     losses = []
     for number, indices in enumerate(recorded["batch_index"], 1):
         batch = step.Batch(pool[indices].reshape(1, 1, 4, 32, 32, 3), None, np.int32([[[0, 1, 2, 3]]]))

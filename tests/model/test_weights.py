@@ -1,5 +1,3 @@
-import functools
-
 import jax
 import numpy as np
 import optax
@@ -7,8 +5,9 @@ import pytest
 
 from pixelcnn.config import Settings
 from pixelcnn.lab.audit.subject import relative_error
-from pixelcnn.model import PixelCNN, weights
+from pixelcnn.model import PixelCNN
 from pixelcnn.model.precision import Policy
+from pixelcnn.model.unet import weights
 from pixelcnn.parallel import devices
 from pixelcnn.training import step
 from pixelcnn.training.optimizer import Update
@@ -27,8 +26,8 @@ def test_training_with_unrolled_blocks_as_accelerators_do_matches_the_cpus_loop(
 
     def moments(platform):
         network = NETWORK.clone(precision=Policy("fp32", platform), **options)
-        state = devices.replicate(TrainState.initial(Update.of(settings), random_params(network)), device)
-        train_step = step.build(network, Update.of(settings), device)
+        state = devices.replicate(TrainState.initial(Update.of(settings, network), random_params(network)), device)
+        train_step = step.build(Update.of(settings, network), device)
         for number in (1, 2):
             state, _ = train_step(state, batch, step.Controls.at(settings, number, 2).for_devices(1))
         return optax.tree.get(devices.to_host(state.optimizer), "mu")
@@ -48,15 +47,16 @@ def test_muon_treats_each_block_of_a_stack_alone():
     generator = np.random.default_rng(0)
     names = "encoder_0", "encoder_1", "decoder_0"
     tree = {"left": {name: {"direction": generator.standard_normal((2, 2, 3, 4), np.float32)} for name in names}}
-    transform = Update.of(Settings(optimizer="muon")).transformation()
+    transform = Update.of(Settings(optimizer="muon"), NETWORK).transformation()
     update = jax.jit(lambda gradient: transform.update(gradient, transform.init(gradient), gradient)[0])
     found = weights.unstack(jax.device_get(update(weights.stack(tree))))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), found, update(tree))
 
 
 @pytest.mark.parametrize(("platform", "loops"), [("cpu", True), ("gpu", False), ("tpu", False)])
-def test_only_a_cpu_loops_and_only_in_training(platform, loops):
-    network = NETWORK.clone(precision=Policy("mixed", platform))
-    for training in (True, False):
-        kernels = jax.eval_shape(functools.partial(network.kernels, training=training), random_params(NETWORK))
-        assert ("encoder" in kernels["left"]) == (loops and training)
+def test_only_a_cpu_loops_over_the_blocks_and_only_in_training(platform, loops):
+    network, images = NETWORK.clone(precision=Policy("fp32", platform), dropout_rate=0), smooth_images(1, (2, 2, 3))
+    params, batch = random_params(NETWORK), step.Batch(images[None], None, np.int32([[0]]))
+    training = jax.make_jaxpr(lambda p: step.loss_and_gradient(network, p, batch, 0, 1))(network.pack(params))
+    scoring = jax.make_jaxpr(lambda p: network.pixel_bits(p, images, None))(params)
+    assert ["scan[" in str(program) for program in (training, scoring)] == [loops, False]

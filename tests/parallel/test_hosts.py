@@ -12,7 +12,7 @@ from PIL import Image
 import pixelcnn
 from pixelcnn.config import Settings
 from pixelcnn.parallel import hosts
-from pixelcnn.parallel.cluster import in_cluster
+from pixelcnn.runtime import in_cluster
 from pixelcnn.storage import pictures, trees
 from tests.support import (
     assert_same_run,

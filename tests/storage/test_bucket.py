@@ -13,7 +13,7 @@ import pytest
 from pixelcnn import files
 from pixelcnn.data import cifar
 from pixelcnn.data.split import Split
-from pixelcnn.storage import metrics, uploads
+from pixelcnn.storage import logs, metrics
 from tests.storage.cloud_storage_stand_in import handler_for
 from tests.support import cifar_archive, cifar_files, fake_cifar, log_of, run_pair, serving, succeed
 
@@ -121,7 +121,7 @@ def test_a_slow_bucket_holds_up_no_line_and_a_failed_upload_loses_none(monkeypat
 
     monkeypatch.setattr(files, "write", write)
     monkeypatch.setattr(metrics, "scan", lambda _: [])
-    monkeypatch.setattr(uploads, "_SECONDS_BETWEEN_WRITES", 0)
+    monkeypatch.setattr(logs, "_SECONDS_BETWEEN_UPLOADS", 0)
     log = metrics.MetricsLog(files.absolute("gs://bucket/metrics.jsonl"), 0)
     for step in range(50):
         log.append({"step": step})

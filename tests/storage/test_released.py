@@ -1,4 +1,4 @@
-"""What each release stored and printed. Its files are never made again: a new release gets a folder beside them."""
+"""What each release stored and printed. Its files are never made again: a new release gets an archive beside them."""
 
 import json
 import shutil
@@ -12,11 +12,11 @@ from pixelcnn.cli import load_command
 from pixelcnn.config import Settings
 from pixelcnn.data.dataset import Dataset
 from pixelcnn.training import recipe
-from tests.support import ROOT, log_of
+from tests.support import log_of, released
 
-RELEASED = ROOT / "tests/storage/released/1"
+RELEASED = released("1.0")
 OUTPUTS = json.loads((RELEASED / "outputs.json").read_text())
-SECOND = ROOT / "tests/storage/released/1.1"
+SECOND = released("1.1")
 SECOND_OUTPUTS = json.loads((SECOND / "outputs.json").read_text())
 EACH_RELEASE = {"1.0": OUTPUTS, "1.1": SECOND_OUTPUTS}
 

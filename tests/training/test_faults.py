@@ -12,7 +12,7 @@ import pytest
 from pixelcnn.inference import scoring
 from pixelcnn.storage import checkpoints
 from pixelcnn.storage.run_directory import RunDirectory
-from pixelcnn.training import periodic
+from pixelcnn.training import hooks
 from pixelcnn.training.job import Job
 from tests.support import assert_same_run, finish, log_of, saved_steps, slow_except, start, wait_for
 
@@ -170,8 +170,8 @@ def test_a_step_is_saved_whole_before_it_is_scored_or_sampled(tiny, cli, tmp_pat
         raise SystemExit(137)
 
     flags = *tiny, f"--workdir={tmp_path}", "--eval_every_steps=7", "--sample_every_steps=5"
-    monkeypatch.setattr(periodic, "draw_grid", crash)
-    monkeypatch.setattr(periodic, "scores", crash)
+    monkeypatch.setattr(hooks, "draw_grid", crash)
+    monkeypatch.setattr(hooks, "scores", crash)
     assert [cli("train", *flags).status for _ in range(2)] == [137, 137]
     assert seen == [[4, 5], [4, 5, 7]]
 
@@ -181,9 +181,9 @@ def test_failing_samples_and_scores_cost_no_progress(unbroken, tiny, cli, tmp_pa
         raise RuntimeError("RESOURCE_EXHAUSTED: no room")
 
     flags = *tiny, f"--workdir={tmp_path}", "--sample_every_steps=4"
-    monkeypatch.setattr(periodic, "draw_grid", fail)
+    monkeypatch.setattr(hooks, "draw_grid", fail)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pixelcnn.inference.scoring.prepare", fail)
+        patch.setattr("pixelcnn.parallel.devices.share", fail)
         result = cli("train", *flags)
     result.assert_refused("done and saved", "no room")
     assert "drawing samples failed" in result.err

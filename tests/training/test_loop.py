@@ -10,7 +10,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import pixelcnn
 from pixelcnn.storage import trees
-from pixelcnn.training import periodic
+from pixelcnn.training import hooks
 from tests.support import assert_same_run, change_json, log_of, saved_steps, smooth_images, state_of
 
 
@@ -161,7 +161,7 @@ def test_the_newest_the_best_and_the_milestones_are_kept(tiny, cli, tmp_path, mo
     def line(job, stop, step, state):
         return {"step": step, "test_bpd": -step, "test_examples": 1, "validation_bpd": abs(step - 3)}
 
-    monkeypatch.setattr(periodic, "scores", line)
+    monkeypatch.setattr(hooks, "scores", line)
     flags = "--eval_every_steps=1", "--keep_checkpoints=2", "--keep_every_steps=5", "--checkpoint_every_steps=11"
     assert cli("train", *tiny, f"--workdir={tmp_path}", *flags).status == 0
     assert saved_steps(tmp_path) == [3, 5, 10, 11, 12]
@@ -247,7 +247,7 @@ def test_other_sizes_and_the_ablations_plan_train_resume_export_and_sample(shape
 
     def sample(sampler):
         how = "--count=2", "--precision=fp32", f"--sampler={sampler}", f"--output={tmp_path}/a.npy"
-        assert "cannot serve" not in cli("sample", tmp_path / "m.safetensors", *how).err
+        assert "plain one" not in cli("sample", tmp_path / "m.safetensors", *how).err
         return np.load(tmp_path / "a.npy")
 
     cached = sample("cached")

@@ -8,7 +8,6 @@ import pytest
 from PIL import Image
 
 import pixelcnn
-from pixelcnn.model import weights
 from tests.support import assert_same_run, log_of, save_folder, smooth_images, state_of, succeed, total_probability
 
 pytestmark = pytest.mark.slow
@@ -40,7 +39,7 @@ def test_all_colours_of_a_pixel_sum_to_one(model):
 
 
 def test_all_images_of_a_size_sum_to_one(model):
-    total = total_probability(model.network.clone(n_bits=1), weights.stack(model.params), (2, 2, 3))
+    total = total_probability(model.network.clone(n_bits=1), model.params, (2, 2, 3))
     assert total == pytest.approx(1, abs=1e-5)
 
 

@@ -1,5 +1,6 @@
 import collections
 import functools
+import types
 
 import jax
 import numpy as np
@@ -10,13 +11,13 @@ from pixelcnn.config import ARITHMETICS, PRECISIONS, Settings
 from pixelcnn.errors import UserError
 from pixelcnn.lab.audit import program
 from pixelcnn.lab.audit.subject import relative_error
-from pixelcnn.model import cost
+from pixelcnn.model import PixelCNN, cost
 from pixelcnn.model.network import build_network, parameter_shapes
 from pixelcnn.model.precision import Policy
 from pixelcnn.parallel import devices
 from pixelcnn.storage import trees
 from pixelcnn.storage.run_directory import RunDirectory
-from pixelcnn.training import divergence, initialization, optimizer, step
+from pixelcnn.training import divergence, optimizer, step
 from pixelcnn.training.job import Job
 from pixelcnn.training.layout import Layout
 from pixelcnn.training.optimizer import Update
@@ -25,18 +26,16 @@ from tests.support import TINY, change_json, random_params, smooth_images
 
 SETTINGS = Settings.of(TINY)
 NETWORK = build_network(SETTINGS, 0)
-UPDATE = Update.of(SETTINGS)
+UPDATE = Update.of(SETTINGS, NETWORK)
 IMAGES = smooth_images(8)
 
 
-def take_step(state, number=1, images=IMAGES, settings=SETTINGS, microbatches=None):
+def take_step(state, number=1, images=IMAGES, settings=SETTINGS, microbatches=None, places=range(8)):
     """With the tiny run's own program. Given `microbatches`, on one device and in that many parts."""
     chosen = jax.devices()[:1] if microbatches else jax.devices()
     grid = len(chosen), microbatches or 1, -1
-    batch = step.Batch(images.reshape(*grid, 8, 8, 3), None, np.arange(8, dtype=np.int32).reshape(grid))
-    program = (
-        step.build(NETWORK, UPDATE, chosen) if microbatches else step.compiled(NETWORK, UPDATE, batch.images.shape[1:])
-    )
+    batch = step.Batch(images.reshape(*grid, 8, 8, 3), None, np.int32(places).reshape(grid))
+    program = step.build(UPDATE, chosen) if microbatches else step.compiled(UPDATE, batch.images.shape[1:])
     controls = step.Controls.at(settings, number, 12).for_devices(len(chosen))
     return devices.to_host(program(devices.replicate(state, chosen), batch, controls))
 
@@ -55,7 +54,7 @@ def test_updates_match_adam_and_the_ema_written_out():
     state = TrainState.initial(UPDATE, random_params(NETWORK))
     m, v, ema = 0, 0, flat(state.params)
     for t in range(1, 6):
-        g, before = flat(gradient_of(state.params, number=t)), flat(state.params)
+        g, before = flat(gradient_of(NETWORK.unpack(state.params), number=t)), flat(state.params)
         state, report = take_step(state, t)
         m, v = 0.95 * m + 0.05 * g, 0.9995 * v + 0.0005 * g**2
         update = 0.01 * 0.999995 ** (t - 1) * (m / (1 - 0.95**t)) / (np.sqrt(v / (1 - 0.9995**t)) + 1e-8)
@@ -84,7 +83,7 @@ def test_each_optimiser_steps_downhill_after_clipping(name):
     layer = {"direction": np.ones((2, 2, 3, 4), np.float32), "gain": np.ones(4, np.float32)}
     params = {"stem": layer, "left": layer}
     gradient = jax.tree.map(lambda x: np.random.default_rng(0).normal(0, 100, x.shape).astype(np.float32), params)
-    transform = Update.of(Settings(optimizer=name, clip_norm=1e-3, beta1=0.5, beta2=0.5)).transformation()
+    transform = Update.of(Settings(optimizer=name, clip_norm=1e-3, beta1=0.5, beta2=0.5), NETWORK).transformation()
     update, state = jax.jit(transform.update)(gradient, transform.init(params), params)
     for direction, slope in zip(jax.tree.leaves(update), jax.tree.leaves(gradient), strict=True):
         assert np.vdot(direction, slope) < 0
@@ -94,7 +93,7 @@ def test_each_optimiser_steps_downhill_after_clipping(name):
 
 def test_weight_decay_shrinks_the_kernels_alone():
     params = {"head": {"direction": np.full((1, 1, 3, 4), 2, np.float32), "gain": np.ones(4, np.float32)}}
-    transform = Update.of(Settings(weight_decay=0.25)).transformation()
+    transform = Update.of(Settings(weight_decay=0.25), NETWORK).transformation()
     update, _ = jax.jit(transform.update)(jax.tree.map(np.zeros_like, params), transform.init(params), params)
     assert (set(flat(update["head"]["direction"])), set(flat(update["head"]["gain"]))) == ({-0.5}, {0})
 
@@ -108,8 +107,9 @@ def test_devices_and_microbatches_change_nothing_but_rounding():
 def test_dropout_follows_the_seed_the_step_and_the_place():
     params = random_params(NETWORK)
     usual = gradient_of(params)
-    assert relative_error(gradient_of(params), usual) == 0
-    for change in ({"number": 2}, {"settings": SETTINGS.replace(seed=1)}, {"images": IMAGES[::-1]}):
+    backwards = range(7, -1, -1)  # every image is then on another device, or elsewhere in its micro-batch
+    assert relative_error(gradient_of(params, images=IMAGES[::-1], places=backwards), usual) < 1e-5
+    for change in ({"number": 2}, {"settings": SETTINGS.replace(seed=1)}, {"places": backwards}):
         assert relative_error(gradient_of(params, **change), usual) > 1e-2
 
 
@@ -131,8 +131,8 @@ def test_a_non_finite_step_changes_only_the_counts():
 )
 @pytest.mark.slow
 def test_a_degenerate_initialisation_batch_still_trains(images):
-    drawn = initialization.draw(NETWORK, 3, 0)
-    state, losses = TrainState.initial(UPDATE, initialization.calibrate(NETWORK, drawn, images, None, 0)), []
+    drawn, keys = NETWORK.draw_params(3, 0), step.dropout_keys(0, 0, np.arange(len(images)))
+    state, losses = TrainState.initial(UPDATE, NETWORK.calibrate(drawn, images, None, keys)), []
     if images.size == 3:  # no variance anywhere but in the upsampling, so each gain is its layer's nominal one
         assert state.params["left"]["encoder"]["conv2"]["gain"] == pytest.approx(0.1)
         assert state.params["head"]["dense"]["gain"] == pytest.approx(1)
@@ -146,7 +146,7 @@ def test_a_degenerate_initialisation_batch_still_trains(images):
 
 def test_the_first_layer_to_go_wrong_is_named():
     params = random_params(NETWORK)
-    params["left"]["decoder"]["skip"]["gain"][1, 0] = np.inf
+    params["left"]["decoder_1"]["skip"]["gain"][0] = np.inf
     batch = step.Batch(IMAGES.reshape(2, 1, 4, 8, 8, 3), None, np.arange(8, dtype=np.int32).reshape(2, 1, 4))
     assert divergence.first_fault(NETWORK, params, batch, 0, 11) == "the output of layer left/decoder_1/skip"
 
@@ -155,9 +155,9 @@ def lowered_for(platform, precision, settings=SETTINGS):
     """The step as it is handed to that platform's compiler."""
     network, count = build_network(settings, 0, Policy(precision, platform)), jax.device_count()
     batch = step.Batch(np.zeros((count, 2, 2, 8, 8, 3), np.uint8), None, np.zeros((count, 2, 2), np.int32))
-    update = Update.of(settings)
+    update = Update.of(settings, network)
     arguments = devices.replicate(TrainState.initial(update, random_params(network))), batch
-    traced = jax.jit(step.build(network, update)).trace(*arguments, step.Controls.at(SETTINGS, 1, 1).for_devices(count))
+    traced = jax.jit(step.build(update)).trace(*arguments, step.Controls.at(SETTINGS, 1, 1).for_devices(count))
     return traced.lower(lowering_platforms=(platform.replace("gpu", "cuda"),)).as_text(debug_info=True)
 
 
@@ -207,7 +207,7 @@ def test_every_precision_reaches_every_product_of_the_relative_network(precision
 
 def kept_for_the_backward_pass(network, images):
     """The arrays that have the batch as their first axis."""
-    kernels = jax.eval_shape(network.kernels, parameter_shapes(network, 3))
+    kernels = jax.eval_shape(network.fold, network.pack(parameter_shapes(network, 3)))
     _, backward = jax.eval_shape(
         lambda p: jax.vjp(functools.partial(network.apply, images=images), {"params": p}), kernels
     )
@@ -229,7 +229,7 @@ def test_the_memory_estimate_covers_what_the_backward_pass_keeps_and_is_not_far_
     network = build_network(Settings(n_feature=128), 0, policy)
     kept = kept_for_the_backward_pass(network, np.zeros((7, 32, 32, 3), np.uint8))
     each = sum(x.size * x.dtype.itemsize for x in kept) / 7
-    assert each < cost.training_bytes(network, (32, 32, 3)) < 2.5 * each
+    assert each < network.memory((32, 32, 3)).training < 2.5 * each
 
 
 @pytest.mark.parametrize(
@@ -238,10 +238,17 @@ def test_the_memory_estimate_covers_what_the_backward_pass_keeps_and_is_not_far_
 )
 def test_batch_320_is_split_into_the_largest_equal_parts_that_fit(gib, devices, limit, expected, monkeypatch):
     """The default model's state takes 2 GiB, and a fifth of the memory is left free. Here an image takes 0.2 GiB."""
-    monkeypatch.setattr(cost, "training_bytes", lambda *_: 2**30 // 5)
+    monkeypatch.setattr(PixelCNN, "memory", lambda *_: cost.Memory(2**30 // 5, 0, 0))
     network = build_network(Settings(), 0, Policy("fp32", "gpu"))
     layout = Layout.choose(Settings(microbatch_size=limit), network, (32, 32, 3), devices, gib * 2**30)
     assert (layout.microbatches, layout.microbatch_size) == expected
+
+
+def compiled_step_of(size):
+    """The state is donated, so the outputs take no room of their own. No two of the other parts hold 70% of it."""
+    shares = {"argument": 0.34, "output": 0.34, "alias": 0.34, "temp": 0.33, "generated_code": 0.33}
+    memory = types.SimpleNamespace(**{f"{name}_size_in_bytes": share * size for name, share in shares.items()})
+    return types.SimpleNamespace(memory_analysis=lambda: memory)
 
 
 @pytest.mark.parametrize(
@@ -250,21 +257,21 @@ def test_batch_320_is_split_into_the_largest_equal_parts_that_fit(gib, devices, 
 )
 def test_on_an_accelerator_the_compilers_memory_figure_decides_the_microbatch(gib_each, refuses, tried, monkeypatch):
     """The device has 60 GiB, and the estimate says that 320 images need 64."""
-    monkeypatch.setattr(cost, "training_bytes", lambda *_: 2**30 // 5)
-    monkeypatch.setattr("pixelcnn.training.layout.compiled_bytes", lambda needed: needed)
+    monkeypatch.setattr(PixelCNN, "memory", lambda *_: cost.Memory(2**30 // 5, 0, 0))
     network, sizes = NETWORK.clone(precision=Policy("mixed", "gpu")), []
 
     def compile_step(images):
         sizes.append(images[1])
         if (needed := images[1] * gib_each * 2**30) > 60 * 2**30 and refuses:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: XLA:TPU compile permanent error")
-        return needed
+        return compiled_step_of(needed)
 
     layout = Layout.by_compiler(Settings(), network, (32, 32, 3), 1, 60 * 2**30, compile_step)
     assert (sizes, layout.microbatches * layout.microbatch_size, layout.microbatch_size) == (tried, 320, tried[-1])
+    assert layout.bytes_per_device == pytest.approx(tried[-1] * gib_each * 2**30)
     assert Layout.by_compiler(Settings(microbatch_size=320), network, (32, 32, 3), 1, 2**30, None).microbatches == 1
     with pytest.raises(UserError, match="n_feature"):
-        Layout.by_compiler(Settings(), network, (32, 32, 3), 1, 60 * 2**30, lambda _: 2**40)
+        Layout.by_compiler(Settings(), network, (32, 32, 3), 1, 60 * 2**30, lambda _: compiled_step_of(2**40))
 
 
 def test_a_run_on_accelerators_keeps_the_microbatch_that_it_began_with(run_copy, monkeypatch):

@@ -3,9 +3,10 @@
 import jax
 import numpy as np
 
-from pixelcnn import console
+from pixelcnn import console, runtime
 from pixelcnn.data.split import Split
-from pixelcnn.inference import sampling, scoring
+from pixelcnn.errors import UserError
+from pixelcnn.inference import sampling
 from pixelcnn.lab.audit.subject import BATCH, Check, Subject, relative_error
 from pixelcnn.parallel import devices
 from pixelcnn.storage import trees
@@ -19,10 +20,11 @@ _REPEATS = 20
 def step_digests(subject: Subject, repeats: int) -> list[str]:
     """A checksum of the whole state after the same step, each time from the same start."""
     settings, device = subject.settings, [subject.device]
-    start = TrainState.initial(Update.of(settings), subject.params)
+    update = Update.of(settings, subject.network)
+    start = TrainState.initial(update, subject.params)
     batch = jax.tree.map(lambda x: x[None, None], subject.batch())
     console.say("Compiling the training step...")
-    train_step, digests = step.build(subject.network, Update.of(settings), device), []
+    train_step, digests = step.build(update, device), []
     with console.progress("repeating a step", repeats) as advance:
         for _ in range(repeats):
             state, _ = train_step(
@@ -77,30 +79,34 @@ def causality(subject: Subject) -> Check:
         after = subject.outputs(changed.reshape(images.shape), labels)
         return np.abs(after.reshape(before.shape) - before).max(axis=(0, 2))
 
-    # Each pixel under one of the coarsest level's meets the strides differently.
-    side = max(4, 2 ** (subject.network.n_resolutions - 1))
+    # Each pixel of this square meets the network's strides differently.
+    side = max(4, subject.network.stride)
     square = {(rows // 2 + a) % rows * columns + (columns // 2 + c) % columns for a, c in np.ndindex(side, side)}
     positions = sorted({0, rows * columns - 1, *square})
     leak = float(np.max([change(at)[: at + 1].max() for at in positions]))
     detail = f"at {len(positions)} pixels, later pixels moved the outputs by {leak:.1e}, which must be 0"
     # Without shortcuts, a pixel hears of others only through the coarsest level, so only in that level's rows.
-    row = 1 if subject.network.shortcuts else 2 ** (subject.network.n_resolutions - 1)
+    row = 1 if subject.network.shortcuts else subject.network.stride
     if rows <= row or columns == 1:
         return Check("causality", leak == 0, detail)
-    reach = float(change((row - 1) * columns + 1, (row - 1) * columns + 2)[row * columns])
-    detail += f"; the upper-right neighbour moved them by {reach:.1e}, which must not"
-    return Check("causality", leak == 0 and reach > 0, detail)
+    at = row * columns
+    heard = {"the earlier pixels": change(0, at)[at]}
+    for down, right in subject.network.must_see:
+        heard[f"the one at ({down}, {right})"] = change(other := at + down * columns + right, other + 1)[at]
+    detail += "".join(f"; {name} moved them by {x:.1e}, which must not be 0" for name, x in heard.items())
+    return Check("causality", leak == 0 and all(x > 0 for x in heard.values()), detail)
 
 
 def samplers(subject: Subject) -> Check:
     """In float32, on small images. Rounding may move a value across a bin's edge, and then the rest differs too."""
     network, (images, labels, _) = subject.network.clone(precision="fp32"), subject.batch()
-    given = Split.of(images[:, :8, :8], labels)
-    sampler = sampling.Sampler(network, scoring.prepare(network, subject.params))
-    cached = sampler.sample(given, sampling.Options())
-    if not sampler.cache_serves(given.shape):
+    if not network.has_cache:
         return Check("the samplers agree", True, "this network has only the plain sampler", applied=False)
-    plain = sampler.sample(given, sampling.Options(), "plain")
+    given, sampler = Split.of(images[:, :8, :8], labels), sampling.Sampler(network, devices.share(subject.params))
+    try:
+        cached, plain = (sampler.sample(given, sampling.Options(), name) for name in ("cached", "plain"))
+    except UserError as error:
+        return Check("the samplers agree", False, str(error))
     gaps = np.abs(cached.astype(int) - plain).reshape(BATCH, -1)
     first = [int(gap[gap > 0][0]) for gap in gaps if gap.any()]
     detail = (
@@ -119,7 +125,8 @@ def compiled_against_op_by_op(subject: Subject) -> Check:
         return step.loss_and_gradient(subject.network, params, batch, np.int32(subject.settings.seed), np.int32(1))
 
     console.say("Compiling the gradient, whole and then one operation at a time...")
-    compiled, params, errors = jax.jit(gradient), jax.device_put(subject.params), {}
+    compiled = jax.jit(gradient, compiler_options=runtime.compiler_options())
+    params, errors = jax.device_put(subject.network.pack(subject.params)), {}
     for name, images in cases.items():
         batch = ordinary._replace(images=images)
         with jax.disable_jit():

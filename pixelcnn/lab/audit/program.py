@@ -18,7 +18,7 @@ _INTEGERS = {"i1", "i8", "ui8", "i32", "ui32", "i64", "ui64", "index"}  # a libr
 class Product(NamedTuple):
     """A convolution or matrix product."""
 
-    arithmetic: str | None  # that of the layer that asked for it, if any did
+    arithmetic: str | None  # that of the layer that asked for it, or the `in_float32` scope that it is in
     precision: tuple[str, ...]
     operands: tuple[str, ...]
     result: str
@@ -35,8 +35,8 @@ def products(text: str) -> list[Product]:
 
     def asker(function: str, location: str) -> str | None:
         """A loop's body is a function of its own, so its scope is noted only where it is called."""
-        if scope := re.search(r"arithmetic_([a-z0-9]+)|float32_(optimizer|extra_layer)", locations.get(location, "")):
-            return scope[1] or scope[2]
+        if scope := re.findall(r"(?:arithmetic_|(?=float32_))(\w+)", locations.get(location, "")):
+            return scope[-1]
         outer = {asker(*call) for call in callers[function]}
         return outer.pop() if len(outer) == 1 else None
 
@@ -52,20 +52,22 @@ def products(text: str) -> list[Product]:
 
 def check_precision(text: str, policy: Policy) -> Check:
     def is_right(product: Product) -> bool:
-        name = "fp32" if product.arithmetic in ("optimizer", "extra_layer") else product.arithmetic
-        if product.arithmetic not in (policy.name, "optimizer", "extra_layer", *["fp32"] * (policy.name == "mixed")):
+        asker = product.arithmetic or ""
+        name, is_exempt = asker.removesuffix("_wide"), asker.startswith("float32_")
+        if not is_exempt and name not in (policy.name, *["fp32"] * (policy.name == "mixed")):
             return False
-        arithmetic = Arithmetic(str(name), policy.platform)
+        arithmetic = Arithmetic("fp32" if is_exempt else name, policy.platform, asker.endswith("_wide"))
         [dtype, *_] = jax.eval_shape(arithmetic.operand, jax.ShapeDtypeStruct((), "float32"))
         wanted = {"float32": "f32", "bfloat16": "bf16"}[dtype.dtype.name]
         return set(product.precision) == {arithmetic.lax_precision.name} and set(product.operands) == {wanted}
 
     found = products(text)
     wrong = [product for product in found if not is_right(product)]
-    counts = collections.Counter(product.arithmetic or "no chosen arithmetic" for product in found)
+    counts = collections.Counter((x.arithmetic or "no chosen arithmetic").removesuffix("_wide") for x in found)
     listed = ", ".join(f"{count} in {name}" for name, count in counts.items())
     detail = f"{len(found)} distinct products, forward and backward: {listed}; {len(wrong)} wrong, and none may be"
-    return Check("precision reaches every product", not wrong and policy.name in counts, detail)
+    is_reached = policy.name in counts or (policy.name == "fp32" and "float32_network" in counts)
+    return Check("precision reaches every product", not wrong and is_reached, detail)
 
 
 def check_types(text: str, policy: Policy) -> Check:
@@ -77,9 +79,9 @@ def check_types(text: str, policy: Policy) -> Check:
 
 
 def checks(subject: Subject) -> Iterator[Check]:
-    update, policy = Update.of(subject.settings), Policy.of(subject.network.precision)
+    update, policy = Update.of(subject.settings, subject.network), subject.network.policy
     with jax.enable_x64(True):  # which is when a stray Python or NumPy number would show
-        lowered = step.lower(subject.network, update, (2, BATCH, *subject.images.shape), [subject.device])
+        lowered = step.lower(update, (2, BATCH, *subject.images.shape), [subject.device])
     text = lowered.as_text(debug_info=True)
     yield check_precision(text, policy)
     yield check_types(text, policy)

@@ -7,23 +7,22 @@ from pixelcnn.config import ARITHMETICS
 from pixelcnn.inference import scoring
 from pixelcnn.lab.audit.subject import Check, Subject
 from pixelcnn.lab.statistics import Difference
-from pixelcnn.model.network import RESOLUTIONS
 from pixelcnn.model.precision import Policy
+from pixelcnn.parallel import devices
 
 
 def check(subject: Subject) -> Check:
     """Scores the same images in each arithmetic, and with one part at a time in `bf16`."""
     images, platform = subject.images[: subject.settings.eval_examples], subject.device.platform
-    kernels = scoring.prepare(subject.network, subject.params)
-    parts = "pixels", "stem", *RESOLUTIONS[: subject.network.n_resolutions], "head"
+    params = devices.share(subject.params)
 
     def score(policy: Policy) -> scoring.Scores:
-        return scoring.Scores.of(scoring.batches(subject.network.clone(precision=policy), kernels, images))
+        return scoring.Scores.of(scoring.batches(subject.network.clone(precision=policy), params, images))
 
     exact = score(Policy("fp32", platform))
     policies = [Policy(name, platform) for name in ARITHMETICS if name != "fp32"]
     rows: list[dict[str, Any]] = []
-    for policy in policies + [Policy("bf16", platform, only=part) for part in parts]:
+    for policy in policies + [Policy("bf16", platform, only=part) for part in subject.network.groups]:
         change = Difference.of_pairs(score(policy).per_image, exact.per_image)
         rows.append({"precision": policy.name, "only": policy.only, "change": change.mean, "interval": change.interval})
 

@@ -12,7 +12,7 @@ from pixelcnn.lab.audit.subject import Check, Tolerance, relative_error
 from pixelcnn.model.network import build_network
 from pixelcnn.model.precision import Policy
 from pixelcnn.parallel import devices
-from pixelcnn.training import initialization, step
+from pixelcnn.training import step
 from pixelcnn.training.optimizer import Update
 from pixelcnn.training.state import TrainState
 
@@ -30,10 +30,11 @@ def check_with_spare_devices(settings: Settings) -> Check:
 def check(settings: Settings, several: Sequence[Any]) -> Check:
     """On a cut-down network, since 8 copies of a large one may not fit, and its size is not in question."""
     small = {"n_resnet": 1, "n_feature": min(settings.n_feature, 8), "class_conditional": False}
+    small = {name: x for name, x in small.items() if name not in build_network(settings, 0).unused}
     settings = settings.replace(optimizer="adam", clip_norm=None, batch_size=_MOST, **small)
     network = build_network(settings, 0, Policy(settings.precision, several[0].platform))
-    update = Update.of(settings)
-    start = TrainState.initial(update, initialization.draw(network, 3, 0))
+    update = Update.of(settings, network)
+    start = TrainState.initial(update, network.draw_params(3, 0))
     images = np.random.default_rng(0).integers(0, 2**settings.n_bits, (_MOST, 8, 8, 3), np.uint8)
     whole = step.Batch(images, None, np.arange(_MOST, dtype=np.int32))
     compiles: list[float] = []
@@ -43,7 +44,7 @@ def check(settings: Settings, several: Sequence[Any]) -> Check:
             compiles.append(duration_secs)
 
     def measure(chosen: Sequence[Any]) -> tuple[Any, int, int, float]:
-        train_step, state = step.build(network, update, chosen), devices.replicate(start, chosen)
+        train_step, state = step.build(update, chosen), devices.replicate(start, chosen)
         batch = jax.tree.map(lambda x: x.reshape(len(chosen), 1, -1, *x.shape[1:]), whole)
         controls, gradients = step.Controls.at(settings, 1, 1).for_devices(len(chosen)), []
         compiles.clear()

@@ -13,9 +13,9 @@ from pixelcnn.data.dataset import Dataset
 from pixelcnn.data.split import Split
 from pixelcnn.inference import selection
 from pixelcnn.model import precision
-from pixelcnn.model.network import PixelCNN, build_network
+from pixelcnn.model.network import Network, build_network
 from pixelcnn.storage.models import open_model
-from pixelcnn.training import initialization
+from pixelcnn.training.job import initial_params
 from pixelcnn.training.step import Batch
 
 BATCH = 4
@@ -72,7 +72,7 @@ class Subject:
     """A network with trained or freshly initialised weights, and images for it."""
 
     settings: Settings
-    network: PixelCNN
+    network: Network
     params: Any
     images: Split
     device: Any
@@ -93,7 +93,7 @@ class Subject:
             return cls(settings, saved.network(settings.precision), params, _ordinary(images), device)
         data = Dataset.open(settings)
         network = build_network(settings, len(data.classes))
-        params = initialization.initial_params(network, data.train, settings)
+        params = initial_params(network, data.train, settings)
         return cls(settings, network, params, _ordinary(data.test), device)
 
     @property
@@ -116,7 +116,8 @@ class Subject:
     def outputs(self) -> Any:
         """`outputs(images, labels)`, compiled."""
         console.say("Compiling the network...")
-        forward, params = jax.jit(self.network.apply), self.network.kernels(self.params)
+        forward = jax.jit(self.network.apply, compiler_options=runtime.compiler_options())
+        params = jax.device_put(self.params)
         return lambda images, labels: np.asarray(forward({"params": params}, images, labels))
 
 

@@ -9,8 +9,8 @@ from pixelcnn.config import Settings
 from pixelcnn.data.dataset import Dataset
 from pixelcnn.errors import UserError
 from pixelcnn.lab.plan import speed, targets
-from pixelcnn.model import cost, precision, weights
-from pixelcnn.model.network import build_network, parameter_shapes
+from pixelcnn.model import cost, precision
+from pixelcnn.model.network import build_network, parameter_count, products
 from pixelcnn.parallel import devices as local
 from pixelcnn.training import step
 from pixelcnn.training.layout import Layout, compiled_bytes
@@ -25,9 +25,9 @@ def plan(settings: Settings, topology: str | None = None) -> dict[str, Any]:
     shape = settings.training_shape(shape)
     platform = "gpu" if devices[0].platform == "cuda" else devices[0].platform
     network = build_network(settings, classes, precision.Policy(settings.precision, platform))
-    steps, flops = settings.total_steps(examples), cost.training_flops(network, shape)
+    steps, flops = settings.total_steps(examples), products(network, shape).training_flops
     result: dict[str, Any] = {
-        "parameters": weights.count(parameter_shapes(network, shape[2])),
+        "parameters": parameter_count(network, shape[2]),
         "steps": steps,
         "flops_per_image": flops,
         "total_flops": float(flops * settings.batch_size * steps),
@@ -42,7 +42,7 @@ def plan(settings: Settings, topology: str | None = None) -> dict[str, Any]:
     @functools.cache
     def compile_step(images: tuple[int, ...]) -> Any:
         console.say(f"Compiling the training step for {topology}, {images[1]} images at once, which takes minutes...")
-        return step.lower(network, Update.of(settings), images, devices).compile()
+        return step.lower(Update.of(settings, network), images, devices).compile()
 
     layout = Layout.by_compiler(settings, network, shape, len(devices), memory, compile_step)
     compiled, chip = compile_step(layout.images_shape(shape)), target.chip

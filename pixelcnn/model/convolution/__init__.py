@@ -1,4 +1,4 @@
-"""The one convolution that every layer multiplies through, forward and backward.
+"""The one convolution that every layer of the U-Net multiplies through, forward and backward.
 
 This file says what is rounded. `plain` has the products as XLA's own operations. The other modules are faster ways to
 the same numbers on a CPU or a GPU.
@@ -26,11 +26,7 @@ def convolve(
     padding: Padding,
     arithmetic: Arithmetic,
 ) -> Float[Array, "batch new_rows new_columns outputs"]:
-    """A stride-1 cross-correlation whose gradients use the same arithmetic.
-
-    Differentiating through the rounding would round the results of the backward convolutions and
-    not their operands, which is not what hardware does. Hence the custom rule.
-    """
+    """A stride-1 cross-correlation: what `Arithmetic.bilinear` would compute, in each device's fastest way."""
     return _convolve(x, kernel, padding, arithmetic)
 
 
@@ -74,9 +70,9 @@ _convolve.defvjp(_forward, _backward)
 
 
 def _products(arithmetic: Arithmetic) -> Any:
-    if (arithmetic.name, arithmetic.platform) == ("bf16", "gpu"):
+    if (arithmetic.name, arithmetic.backend.convolutions) == ("bf16", "cudnn"):
         return unfolded  # XLA widens a convolution's operands to its float32 result, but not a matrix product's
-    return cpu if arithmetic.platform == "cpu" else plain
+    return cpu if arithmetic.backend.convolutions == "cpu" else plain
 
 
 def _split(padding: Padding, arithmetic: Arithmetic) -> tuple[Padding, Padding]:
@@ -84,7 +80,7 @@ def _split(padding: Padding, arithmetic: Arithmetic) -> tuple[Padding, Padding]:
 
     cuDNN pads only symmetrically. Left alone, XLA may make one copy for the forward pass and one for the gradient.
     """
-    if arithmetic.platform != "gpu" or _products(arithmetic) is not plain:
+    if arithmetic.backend.convolutions != "cudnn" or _products(arithmetic) is not plain:
         return NO_PADDING, padding
     (top, bottom), (left, right) = padding
     rows, columns = min(top, bottom), min(left, right)

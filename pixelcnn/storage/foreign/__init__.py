@@ -10,10 +10,9 @@ import numpy as np
 from pixelcnn.config import Settings
 from pixelcnn.errors import UserError, brief
 from pixelcnn.model import PixelCNN
-from pixelcnn.storage import trees
 from pixelcnn.storage.foreign import flax_example, openai, pytorch, tf_checkpoint, torch_pickle
 from pixelcnn.storage.foreign.walk import Converted
-from pixelcnn.storage.saved_model import SavedModel
+from pixelcnn.storage.records import SavedModel
 
 
 def read(path: str) -> SavedModel:
@@ -25,9 +24,8 @@ def read(path: str) -> SavedModel:
     except Exception as error:  # what a parser raises on a cut or foreign file has no bounds
         raise UserError(f"{path} is cut short, damaged or not a PixelCNN++ checkpoint: {brief(error)}") from error
     model = _describe(origin, Path(path).name, converted)
-    shapes = model.parameter_shapes()
-    for arrays in model.weights.values():
-        trees.fill(shapes, arrays, path)
+    for kind, arrays in model.weights.items():
+        model.params(path, kind)
         if name := next((name for name, array in arrays.items() if not np.isfinite(array).all()), None):
             raise UserError(f"{name} in {path} is not finite")
     return model

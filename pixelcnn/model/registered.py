@@ -1,0 +1,97 @@
+"""Makes a `Network` of a user's plain Linen module. docs/changing.md says what the module must do."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pixelcnn.errors import UserError
+from pixelcnn.model import sampling
+from pixelcnn.model.distribution import scale
+from pixelcnn.model.network import Choose, Given, Network, Params
+from pixelcnn.model.precision import Arithmetic, in_float32
+
+
+class Registered(Network):
+    @nn.compact
+    def run(self, images: Array, given: Given, *position: Array) -> Array:
+        """The module's `__call__`, or with a row and a column its `step`."""
+        width = self.output_distribution.width(images.shape[-1])
+        offered = {"outputs": width} | {x: getattr(self, x) for x in ("n_resnet", "n_feature", "dropout_rate")}
+        module = self.module(**{name: value for name, value in offered.items() if name in self._attributes})
+        nn.share_scope(self, module)
+        method = module.step if position else module
+        labels = {} if given.one_hot is None else {"labels": given.one_hot}
+        with in_float32("network"), self._intercepting(given.dropout_keys):
+            outputs = method(self.policy.pixels(scale(images, 2**self.n_bits)), *position, **labels)
+        if outputs.shape != (wanted := (*images.shape[: 1 if position else 3], width)):
+            raise UserError(f"{self.module.__name__} must give outputs of shape {wanted}, not {outputs.shape}")
+        return outputs
+
+    @property
+    def module(self) -> Any:
+        return dict(self.parts)["network"]
+
+    @property
+    def _attributes(self) -> set[str]:
+        return {field.name for field in dataclasses.fields(self.module)}
+
+    @property
+    def unused(self) -> tuple[str, ...]:
+        lacking = {"n_resnet", "n_feature", *["dropout_rate"] * bool(self.dropout_rate)} - self._attributes
+        takes_labels = "labels" in inspect.signature(self.module.__call__).parameters
+        return *super().unused, *sorted(lacking), *["class_conditional"] * (not takes_labels)
+
+    @property
+    def reach(self) -> int:
+        return getattr(self.module, "reach", super().reach)
+
+    @property
+    def has_cache(self) -> bool:
+        return hasattr(self.module, "step")
+
+    @nn.nowrap
+    def decode(self, params: Params, shape: tuple[int, ...], labels: Array | None, choose: Choose) -> tuple[Array, Any]:
+        def step(canvas: Array, row: Any, column: Any, cache: Any) -> Any:
+            inputs = canvas, Given(self.one_hot(labels)), row, column
+            return self.apply({"params": params, **cache}, *inputs, method="run", mutable="cache")
+
+        _, cache = jax.eval_shape(step, jnp.zeros(shape, jnp.uint8), jnp.int32(0), jnp.int32(0), {})
+        return sampling.in_raster_order(shape, step, jax.tree.map(jnp.zeros_like, cache), choose)
+
+    @nn.nowrap
+    @contextlib.contextmanager
+    def _intercepting(self, keys: Array | None) -> Iterator[None]:
+        """Gives Flax's layers the run's arithmetic, and its dropout a key for each image."""
+        dropouts = itertools.count()
+
+        def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            layer = context.module
+            if isinstance(layer, nn.Dropout) and context.method_name == "__call__":
+
+                def one_image(x: Array, key: Array, number: int) -> Array:
+                    return call(x[None], deterministic=False, rng=jax.random.fold_in(key, number))[0]
+
+                object.__setattr__(layer, "deterministic", None)
+                return args[0] if keys is None else jax.vmap(one_image, (0, 0, None))(args[0], keys, next(dropouts))
+            group = layer.path[0] if layer.path[:1] in (("stem",), ("head",)) else "body"
+            for name in ("dot_general", "conv_general_dilated"):
+                if getattr(layer, name, False) is None:  # Flax's own hook, unless the user has set it
+                    arithmetic = self.policy.arithmetic(group, in_block=group == "body")
+                    object.__setattr__(layer, name, functools.partial(_rounded, getattr(lax, name), arithmetic))
+            return call(*args, **kwargs)
+
+        with nn.intercept_methods(intercept):
+            yield
+
+
+def _rounded(product: Any, arithmetic: Arithmetic, a: Array, b: Array, *args: Any, **kwargs: Any) -> Array:
+    return arithmetic.bilinear(lambda a, b, **mode: product(a, b, *args, **kwargs | mode), a, b)
