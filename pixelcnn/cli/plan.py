@@ -10,7 +10,7 @@ from pixelcnn.cli import settings as settings_flags
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--topology",
-        metavar="h100|a100|v5e:4x4",
+        metavar="h100|h200|a100|v5e:4x4",
         help="compile for this GPU or TPU, present or not, and estimate its speed ('cuda' or 'tpu' extra)",
     )
     flags.add_json(parser)

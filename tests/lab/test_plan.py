@@ -49,7 +49,7 @@ def test_the_default_plan_needs_no_data_and_fits_a_laptop(cli, monkeypatch):
 
 
 def test_a_topology_is_checked_and_needs_the_extra(cli):
-    cli("plan", "--topology=big").assert_refused("h100", "v5e:4x4")
+    cli("plan", "--topology=big").assert_refused("h100", "h200", "v5e:4x4")
     if not importlib.util.find_spec("libtpu"):
         cli("plan", "--topology=v5e:2x4").assert_refused("'tpu' extra")
     if not importlib.util.find_spec("jax_plugins"):
@@ -65,6 +65,16 @@ def test_a_gpu_estimate_follows_the_documented_formula():
     assert figures == counts | {"convolutions": {"bf16": 1, "fp32": 1}}
     turn = 2 * 4096 * 8192 * 2048 / (0.6 * 989e12) + 2 * 64 * 32 * 32 * 6 * 100 * 200 / (0.6 * 67e12)
     assert seconds == pytest.approx(5 * turn + 3e9 / (0.85 * 3.352e12))
+
+
+def test_an_h200_is_an_h100_with_more_and_faster_memory(monkeypatch):
+    (h100, _), (h200, _) = (speed.on_gpu(PROGRAM.replace("COUNT", ""), targets.GPUS[x]) for x in ("h100", "h200"))
+    assert h100 - h200 == pytest.approx(3e9 / 0.85 * (1 / 3.352e12 - 1 / 4.8e12))  # only the last kernel waits on it
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: True)
+    monkeypatch.setattr(targets.topologies, "get_topology_desc", lambda **given: types.SimpleNamespace(devices=given))
+    found = targets.find("H200")
+    assert found.memory == 0.75 * 139 * 2**30
+    assert f"device_memory_size: {139 * 2**30}" in found.devices["target_config"]
 
 
 def test_a_loop_inside_another_runs_at_each_of_its_turns():

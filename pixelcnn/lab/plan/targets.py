@@ -12,7 +12,7 @@ from pixelcnn.errors import UserError, brief
 
 
 class Gpu(NamedTuple):
-    """From NVIDIA's data sheets, for the SXM cards with 80 GB."""
+    """From NVIDIA's data sheets, for the SXM cards."""
 
     kind: str
     capability: int
@@ -21,6 +21,7 @@ class Gpu(NamedTuple):
     gigahertz: float
     shared_kib: int  # of a core
     cache_mib: int
+    gib: int  # of memory, less what the driver keeps
     bytes_per_second: float
     flops_per_second: dict[str, float]  # the dense peak, by the operands' type
 
@@ -43,7 +44,7 @@ class Gpu(NamedTuple):
             "block_dim_limit_z": 2**16 - 1,
             "l2_cache_size": self.cache_mib * 2**20,
             "memory_bandwidth": int(self.bytes_per_second),
-            "device_memory_size": _GPU_BYTES,
+            "device_memory_size": self.gib * 2**30,
             "cuda_compute_capability": f"{{ major: {self.capability} }}",
         }
         return (
@@ -66,13 +67,12 @@ class Target(NamedTuple):
     chip: Gpu | Tpu
 
 
+_HOPPER_PEAKS = {"bf16": 989e12, "tf32": 495e12, "fp32": 67e12}
+_AMPERE_PEAKS = {"bf16": 312e12, "tf32": 156e12, "fp32": 19.5e12}
 GPUS = {
-    "h100": Gpu(
-        "NVIDIA H100 80GB HBM3", 9, 132, 128, 1.98, 228, 50, 3.352e12, {"bf16": 989e12, "tf32": 495e12, "fp32": 67e12}
-    ),
-    "a100": Gpu(
-        "NVIDIA A100-SXM4-80GB", 8, 108, 64, 1.41, 164, 40, 2.039e12, {"bf16": 312e12, "tf32": 156e12, "fp32": 19.5e12}
-    ),
+    "h100": Gpu("NVIDIA H100 80GB HBM3", 9, 132, 128, 1.98, 228, 50, 79, 3.352e12, _HOPPER_PEAKS),
+    "h200": Gpu("NVIDIA H200", 9, 132, 128, 1.98, 228, 60, 139, 4.8e12, _HOPPER_PEAKS),  # the cache as the card reports
+    "a100": Gpu("NVIDIA A100-SXM4-80GB", 8, 108, 64, 1.41, 164, 40, 79, 2.039e12, _AMPERE_PEAKS),
 }
 TPUS = {
     "v2": Tpu(8, 0.7),
@@ -83,7 +83,6 @@ TPUS = {
     "v6e": Tpu(32, 1.75),
 }
 
-_GPU_BYTES = 79 * 2**30
 _JAX_SHARE_OF_A_GPU = 0.75  # XLA_PYTHON_CLIENT_MEM_FRACTION's default
 _OTHER_NAMES = {"v5": "v5p", "v5litepod": "v5e"}
 
@@ -94,7 +93,7 @@ def find(topology: str) -> Target:
     named = re.fullmatch(r"(v\d\w*):\d+(x\d+){1,2}", topology)
     if not named or _OTHER_NAMES.get(named[1], named[1]) not in TPUS:
         raise UserError(
-            f"the topology must be {' or '.join(GPUS)}, or a TPU ({', '.join(TPUS)}) and its grid of chips, "
+            f"the topology must be a GPU ({', '.join(GPUS)}), or a TPU ({', '.join(TPUS)}) and its grid of chips, "
             f"such as v5e:4x4 for a v5litepod-16; not {topology!r}"
         )
     return _tpu(topology, TPUS[_OTHER_NAMES.get(named[1], named[1])])
@@ -105,7 +104,7 @@ def _gpu(gpu: Gpu) -> Target:
         raise UserError("--topology needs the GPU compiler: install the 'cuda' extra")
     jax.devices()  # loads the plugin
     found = topologies.get_topology_desc(platform="cuda", target_config=gpu.description(), topology="1x1x1")
-    return Target(found.devices, int(_JAX_SHARE_OF_A_GPU * _GPU_BYTES), gpu)
+    return Target(found.devices, int(_JAX_SHARE_OF_A_GPU * gpu.gib * 2**30), gpu)
 
 
 def _tpu(topology: str, tpu: Tpu) -> Target:
