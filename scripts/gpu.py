@@ -1,193 +1,127 @@
-"""What to measure on an accelerator, in order of worth. Each step adds to one JSON file as it goes.
+"""What to measure on a GPU, as one queue. Repeat the same command until it says that the queue has ended.
+
+    python scripts/gpu.py queue OUT [training flags]
+
+One step can also run alone, in OUT, on the model that its training flags describe. It writes OUT/STEP.json.
 
     python scripts/gpu.py runs  OUT [training flags]   train, resume, evaluate and sample at each precision; audit
     python scripts/gpu.py speed OUT [training flags]   images/s, peak memory and compile time, beside `plan`; sampling
     python scripts/gpu.py train OUT [training flags]   go on with a real run, by default sized to --total_minutes
     python scripts/gpu.py score OUT                    that run's test scores in each arithmetic, and its weights
 
-A step stops its work after --minutes. The audit and the real run use the first of --precisions. To try a step on a
-CPU, give it the flags of a tiny model.
+docs/gpu.md has the rest.
 """
 
 import argparse
-import bz2
-import concurrent.futures
-import dataclasses
-import json
-import multiprocessing
+import signal
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import jax
-import numpy as np
-import workloads
-from workloads import seconds, watch
+import deadlines
+from gpu_queue import TOTAL_MINUTES, Queue, sets_length, steps_in
+from gpu_steps import ROOT, Flags, Steps, curve, together
 
-from pixelcnn import files, runtime
-from pixelcnn.cli import settings as settings_flags
-from pixelcnn.cli.flags import Parser
-from pixelcnn.config import Settings
-from pixelcnn.errors import brief
-from pixelcnn.storage import metrics, model_file
-from pixelcnn.storage.models import open_model
-from pixelcnn.storage.run_directory import RunDirectory
+RECIPE = "speedrun"
 
-Results = Iterator[tuple[str, Any]]
-
-_STEPS_TIMED = 5
-_TRIAL_STEPS = 20
-_SHARE_FOR_STEPS = 0.85  # of a real run's time; the rest is for starting, saving and scoring
-_SHARING_A_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+_COMMAND_MINUTES = 9.5
+_ALONE_MINUTES, _ALONE_TOTAL_MINUTES = 8, 16
+_SHARE_FOR_STEPS = 0.85  # of a lone run's time; the rest is for starting, saving and scoring
 
 
-@dataclasses.dataclass(frozen=True)
-class Step:
-    options: argparse.Namespace
-    flags: list[str]
-    began: float = dataclasses.field(default_factory=time.monotonic)
+class Alone:
+    """The steps, one at a time. The audit and the real run use the first of --precisions."""
 
-    def runs(self) -> Results:
-        """All at once and at a small batch, since nearly all the time goes to compiling."""
+    def __init__(self, options: argparse.Namespace, flags: Flags) -> None:
+        self.options, self.flags = options, flags
+        self.steps = Steps(options.out, options.out / f"{options.step}.json")
+        self.deadline = time.time() + 60 * options.minutes
+        self.models = {name: [*flags, f"--precision={name}"] for name in options.precisions}
+        self.first = options.precisions[0]
 
-        def chain(name: str) -> list[tuple[str, Any]]:
-            with tempfile.TemporaryDirectory() as run:
-                train = "train", *self.flags, f"--precision={name}", "--batch_size=8", "--eval_examples=8"
-                train += f"--workdir={run}", "--schedule=exponential"  # the one that lets a run be made longer
-                commands = {
-                    "train": (*train, "--num_steps=2"),
-                    "resume": (*train, "--num_steps=4"),
-                    "evaluate": ("evaluate", run, "--json"),
-                    "sample": ("sample", run, "--count=4", f"--output={self.options.out}/{name}.png"),
-                }
-                return [(f"{name} {title}", self.attempt(*x, **_SHARING_A_GPU)) for title, x in commands.items()]
+    def runs(self) -> None:
+        """All at once, and so at a small batch."""
+        jobs = [
+            partial(self.steps.runs, name, self.deadline, [*flags, "--batch_size=8"], resume=True)
+            for name, flags in self.models.items()
+        ]
+        together(*jobs, partial(self._audit, *self.models[self.first]))
 
-        def audit() -> list[tuple[str, Any]]:  # it also finds whether --deterministic repeats bit for bit
-            command = "audit", *self.flags, f"--precision={self.options.precisions[0]}", "--deterministic", "--json"
-            return [("audit", self.attempt(*command, **_SHARING_A_GPU))]
+    def speed(self) -> None:
+        first = self.models[self.first]
 
-        with concurrent.futures.ThreadPoolExecutor(len(self.options.precisions) + 1) as pool:
-            jobs = [pool.submit(chain, name) for name in self.options.precisions]
-            jobs += [pool.submit(audit)] if self.options.audit else []
-            for job in concurrent.futures.as_completed(jobs):
-                yield from job.result()
+        def in_turn() -> None:
+            for name, flags in (self.models | {"deterministic": [*first, "--deterministic"]}).items():
+                if self.steps.extend_trial(f"{name} train", self.deadline, flags, 2)["status"] == 0:
+                    self.steps.speed(name, self.deadline, flags)
+            command = "sample", self.steps.trial(first), "--count=256", f"--output={self.options.out / 'sampling.png'}"
+            self.steps.pixelcnn("sampling", self.deadline, *command)
 
-    def speed(self) -> Results:
-        parser = Parser()
-        settings_flags.add_arguments(parser)
-        settings = settings_flags.resolve(parser.parse(self.flags))
-        first, *others = (settings.replace(precision=name) for name in self.options.precisions)
-        tasks = {
-            first.precision: (workloads.train_step, first),
-            "sampling": (workloads.sample, first.replace(batch_size=256)),
-            **{one.precision: (workloads.train_step, one) for one in others},
-            "deterministic": (workloads.train_step, first.replace(deterministic=True)),
-        }
-        with concurrent.futures.ThreadPoolExecutor(1) as beside:  # `plan` uses only the CPU
-            flags = f"--precision={first.precision}", f"--topology={self.options.topology}", "--json"
-            planned = beside.submit(self.attempt, "plan", *self.flags, *flags)
-            for name, task in tasks.items():
-                # A process for each, so that each has its own peak of memory, and a failure ends only that one.
-                with multiprocessing.get_context("spawn").Pool(1) as pool:
-                    try:
-                        yield name, pool.apply_async(measure, task).get(self.seconds_left)
-                    except Exception as error:
-                        yield name, {"error": brief(error)}
-            yield "plan", planned.result()
+        together(in_turn, partial(self.steps.plan, "plan", self.deadline, first, self.options.topology))
 
-    def train(self) -> Results:
-        run = RunDirectory(self.options.out / "run")
-        command: tuple[str, ...] = "train", f"--precision={self.options.precisions[0]}", *self.flags
-        if run.exists():
-            command = "train", f"--resume={run}"
-        elif any(flag.startswith(("--num_steps", "--num_epochs")) for flag in self.flags):
-            command += (f"--workdir={run}",)
-        else:
-            trial = RunDirectory(self.options.out / "trial")  # the real run finds its step in the compile cache
-            short = f"--num_steps={2 * _TRIAL_STEPS}", f"--log_every_steps={_TRIAL_STEPS}", "--eval_examples=8"
-            yield "trial", (tried := self.attempt(*command, *short, f"--workdir={trial}"))
-            if tried["status"]:
-                raise SystemExit(f"error: the trial run failed: {''.join(tried['log'])}")
-            rate = [x["images_per_second"] for x in metrics.read(trial.metrics_file) if "train_bpd" in x][-1]
-            left = 60 * self.options.total_minutes - tried["seconds"]
-            steps = max(1, int(_SHARE_FOR_STEPS * left * rate / trial.settings().batch_size))
-            command += f"--num_steps={steps}", f"--workdir={run}"
-        yield "train", self.attempt(*command)
-        yield "curve", metrics.read(run.metrics_file)
+    def train(self) -> None:
+        flags = [f"--precision={self.first}", *self.flags]
+        if not self.steps.has_run() and not sets_length(flags):
+            trial = self.steps.speed("trial", self.deadline, flags)
+            if "images_per_second" not in trial:
+                raise SystemExit("\n".join(["error: the trial run gave no speed:", *trial["log"]]))
+            seconds = _SHARE_FOR_STEPS * (60 * self.options.total_minutes - trial["seconds"])
+            flags.append(f"--num_steps={steps_in(seconds, trial)}")
+        self.steps.train("train", self.deadline, flags)
+        self.steps.record("curve", curve(self.steps.run))
 
-    def score(self) -> Results:
-        if not RunDirectory(run := self.options.out / "run").exists():
-            raise SystemExit(f"error: there is no run in {run}: the `train` step makes it")
-        command = "evaluate", run, *self.flags, "--eval_examples=all", "--json"
+    def score(self) -> None:
+        if not self.steps.has_run():
+            raise SystemExit(f"error: there is no run in {self.steps.run}: the `train` step makes it")
         ways = {"evaluate": [], "fp32": ["--precision=fp32"], "bf16": ["--precision=bf16"]}
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            jobs = {name: pool.submit(self.attempt, *command, *x, **_SHARING_A_GPU) for name, x in ways.items()}
-            yield "weights", write_small_copy(run, self.options.out / "model.safetensors")
-            yield from ((name, job.result()) for name, job in jobs.items())
+        jobs = [partial(self.steps.score, name, self.deadline, *self.flags, *way) for name, way in ways.items()]
+        together(*jobs, partial(self.steps.weights, self.deadline))
+        self._audit(self.steps.run, *self.flags)
+
+    def _audit(self, *arguments: object) -> None:
         if self.options.audit:
-            yield "audit", self.attempt("audit", run, *self.flags, "--deterministic", "--json")
-
-    @property
-    def seconds_left(self) -> float:
-        return max(0, self.began + 60 * self.options.minutes - time.monotonic())
-
-    def attempt(self, *arguments: object, **env: str) -> dict[str, Any]:
-        done = watch(*arguments, stop_at=None, stop_after=self.seconds_left, **env)
-        result = json.loads(done.output) if "--json" in arguments and done.output else None
-        return {
-            "status": done.status,
-            "seconds": done.seconds,
-            "result": result,
-            "log": [x for _, x in done.lines[-3:]],
-        }
+            self.steps.audit(self.deadline, *arguments)
 
 
-def measure(task: Callable[[Settings], workloads.Work], settings: Settings) -> dict[str, Any]:
-    runtime.configure(settings.platform, settings.deterministic)
-    jax.config.update("jax_enable_compilation_cache", False)
-    began, work = time.perf_counter(), task(settings)  # choosing the micro-batch may already compile the step
-    jax.block_until_ready(work())
-    first, count = time.perf_counter() - began, _STEPS_TIMED if task is workloads.train_step else 1
-    usual = seconds(lambda: [work() for _ in range(count)]) / count  # with no wait between steps, as in a run
-    return {
-        "device": jax.devices()[0].device_kind,
-        "images_per_second": settings.batch_size / usual,
-        "compile_seconds": first - usual,
-        "peak_bytes": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
-    }
-
-
-def write_small_copy(run: Path, path: Path) -> dict[str, Any]:
-    """The weights, rounded to bfloat16 and compressed to about a third, as `path` with `.bz2` added."""
-    jax.config.update("jax_platforms", "cpu")  # the GPU is scoring
-    model = open_model(str(run))
-    rounded = jax.tree.map(lambda x: x.astype(jax.numpy.bfloat16).astype(np.float32), model.weights)
-    model_file.write(path, dataclasses.replace(model, weights=rounded))
-    files.write(f"{path}.bz2", content := bz2.compress(path.read_bytes()))
-    path.unlink()
-    return {"file": f"{path}.bz2", "bytes": len(content)}
-
-
-def main() -> None:
+def parse() -> tuple[argparse.Namespace, Flags]:
+    """The script's own options, and the training flags."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    parser.add_argument("step", choices=("runs", "speed", "train", "score"))
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--precisions", type=lambda text: text.split(","), default="mixed,bf16,fp32")
-    parser.add_argument("--minutes", type=float, default=8, help="for this call (%(default)s)")
-    parser.add_argument("--total_minutes", type=float, default=16, help="for all calls of `train` (%(default)s)")
-    parser.add_argument("--topology", default="h100", help="for `plan` (%(default)s)")
-    parser.add_argument("--audit", action=argparse.BooleanOptionalAction, default=True)
-    options, flags = parser.parse_known_args()
-    output = options.out / f"{options.step}.json"
-    results = files.read_json(output) if output.exists() else {}
-    for name, result in getattr(Step(options, flags), options.step)():
-        results[name] = result
-        files.write_json(output, results)
-    print(output)
+    add = parser.add_argument
+    add("step", choices=("queue", "runs", "speed", "train", "score"))
+    add("out", type=Path)
+    add("--minutes", type=float, help=f"for this command ({_COMMAND_MINUTES}; for one step, {_ALONE_MINUTES})")
+    add("--total_minutes", type=float, help=f"for all of them ({TOTAL_MINUTES}; for `train`, {_ALONE_TOTAL_MINUTES})")
+    add("--topology", default="h100", help="for `plan` (%(default)s)")
+    add("--audit", action=argparse.BooleanOptionalAction, default=True)
+    add("--recipe", default=RECIPE, help="the preset or config file of the queue's real run (%(default)s)")
+    add("--inbox", type=Path, default=ROOT / ".gpu", help="where the queue finds wheels and parcels (.gpu)")
+    add("--state", type=Path, default=Path(tempfile.gettempdir(), "pixelcnn-gpu"), help="its own folder (%(default)s)")
+    add("--precisions", type=lambda text: text.split(","), default="mixed,bf16,fp32", help="for one step (%(default)s)")
+    if parser.parse_known_args()[0].step == "queue":
+        parser.set_defaults(minutes=_COMMAND_MINUTES, total_minutes=TOTAL_MINUTES)
+    else:
+        parser.set_defaults(minutes=_ALONE_MINUTES, total_minutes=_ALONE_TOTAL_MINUTES)
+    return parser.parse_known_args()
+
+
+def main() -> None:
+    options, flags = parse()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):  # the steps are in process groups of their own
+        signal.signal(number, lambda *_: deadlines.interrupted.set())
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+        if options.step == "queue":
+            print(Queue(options, flags).go_on())
+        else:
+            getattr(Alone(options, flags), options.step)()
+            print(options.out / f"{options.step}.json")
+    except OSError as error:
+        raise SystemExit(f"error: {error}") from error
+    if deadlines.interrupted.is_set():
+        raise SystemExit("Interrupted. The same command goes on.")
 
 
 if __name__ == "__main__":
