@@ -151,7 +151,7 @@ class Queue:
 
     def _take_in(self) -> None:
         """The next command's upload may replace the inbox."""
-        for path in self.options.inbox.iterdir() if self.options.inbox.exists() else ():
+        for path in self.options.inbox.rglob("*"):
             if path.suffix == ".zip":
                 shutil.copyfile(path, self.folder / path.name)
             elif path.suffix == ".whl":

@@ -1,4 +1,4 @@
-"""Carries a data set to a machine that has no network and takes small uploads. CIFAR-10 makes two parcels of 50 MB.
+"""Carries a data set to a machine that has no network and takes small uploads. CIFAR-10 packs into 100 MB.
 
 python scripts/parcels.py pack DATASET parcel           writes parcel-1.zip, parcel-2.zip...
 python scripts/parcels.py unpack data.npz parcel-*.zip
@@ -14,6 +14,7 @@ from PIL import Image
 
 from pixelcnn import files
 from pixelcnn.data.dataset import open_source
+from pixelcnn.errors import UserError
 
 _SHEET_IMAGES = 200
 
@@ -39,9 +40,12 @@ def unpack(output: str, parcels: list[str]) -> None:
     sheets: dict[str, bytes] = {}
     expected = 0
     for path in parcels:
-        with zipfile.ZipFile(path) as parcel:
-            sheets |= {name: parcel.read(name) for name in parcel.namelist()}
-            expected = int(parcel.comment)
+        try:
+            with zipfile.ZipFile(path) as parcel:
+                sheets |= {name: parcel.read(name) for name in parcel.namelist()}
+                expected = int(parcel.comment)
+        except (zipfile.BadZipFile, ValueError) as error:
+            raise SystemExit(f"error: {path} is not a whole parcel") from error
     if len(sheets) != expected:
         raise SystemExit(f"error: a parcel is missing: these hold {len(sheets)} of {expected} sheets")
     splits: dict[str, list[np.ndarray]] = {}
@@ -62,10 +66,13 @@ def main() -> None:
     parser.add_argument("parcels", nargs="+", help="the start of their names, or the parcels to read")
     parser.add_argument("--count", type=int, default=2, help="parcels to write (%(default)s)")
     options = parser.parse_args()
-    if options.action == "pack":
-        pack(options.data, options.parcels[0], options.count)
-    else:
-        unpack(options.data, options.parcels)
+    try:
+        if options.action == "pack":
+            pack(options.data, options.parcels[0], options.count)
+        else:
+            unpack(options.data, options.parcels)
+    except (UserError, OSError) as error:
+        raise SystemExit(f"error: {error}") from error
 
 
 if __name__ == "__main__":
