@@ -77,6 +77,9 @@ class Queue:
             *(partial(self.steps.runs, name, deadline, flags) for name, flags in self.models.items()),
             *(partial(self.steps.plan, f"{name} plan", deadline, x, topology) for name, x in self.models.items()),
         )
+        trained = [self.steps.results[f"{name} train"] for name in self.models]
+        if all(result["status"] and not result["cut_short"] for result in trained):  # the step is tried again
+            raise SystemExit("\n".join(["error: neither model trained:", *trained[0]["log"]]))
 
     def speed(self) -> None:
         for name, flags in self.models.items():

@@ -116,6 +116,13 @@ def test_a_dead_worker_ends_only_its_own_step(name, whole_queue, machine):
     assert (log_of(out)[-1]["step"], results["bf16"]["status"]) == (results["steps"], 0)
 
 
+def test_the_first_step_is_tried_again_if_nothing_trained(gpu, whole_queue, machine, tmp_path):
+    machine.kills = {"recipe train": 1, "default train": 1}
+    with pytest.raises(SystemExit, match="neither model trained"):
+        gpu("queue", tmp_path / "out", f"--state={tmp_path / 'state'}", f"--inbox={tmp_path / 'inbox'}")
+    assert results_in(whole_queue()[-1])["default"]["images_per_second"] == 2800
+
+
 @pytest.mark.parametrize(("slowdown", "is_complete"), [(1.15, True), (2, False)])
 def test_a_run_that_is_slower_than_its_trial_is_still_scored(slowdown, is_complete, whole_queue, machine):
     machine.slowdown = slowdown
