@@ -2,7 +2,7 @@
 
     python train.py --config=small
 
-About 20 minutes on 2 cores, to 3.65 bits/dim.
+It takes under half an hour on 2 cores. docs/learning.md has its score.
 """
 
 from pixelcnn.config import ConfigDict, default_config

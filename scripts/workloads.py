@@ -1,4 +1,4 @@
-"""The work that `benchmark.py` and `gpu.py` time. Each function gives a call that does it once."""
+"""The work that `benchmark.py` times. Each function gives a call that does it once."""
 
 import contextlib
 import dataclasses

@@ -8,7 +8,7 @@ from pixelcnn import load, runtime
 from pixelcnn.cli import flags, paths
 from pixelcnn.config import AS_TRAINED
 from pixelcnn.errors import UserError
-from pixelcnn.lab.detection.scores import DEFAULT, MEANINGS
+from pixelcnn.lab.detection import DEFAULT, MEANINGS
 
 if TYPE_CHECKING:
     from pixelcnn.data.split import Split

@@ -11,6 +11,7 @@ from pixelcnn import console
 from pixelcnn.data.split import Images, Split
 from pixelcnn.errors import UserError
 from pixelcnn.model import sampling
+from pixelcnn.model.distribution import random_words
 from pixelcnn.model.network import Network
 from pixelcnn.parallel import devices
 
@@ -40,7 +41,7 @@ class Sampler:
 
     def sample(self, given: Split, options: Options, method: str = "cached", batch_size: int | None = None) -> Images:
         """Draws the pixels that are not kept. Image i's noise depends on the seed and i alone."""
-        network, cached = self._network, method == "cached" and self._network.has_cache
+        network, cached = self._network, method == "cached" and self._network.traits.has_cache
         if method == "cached" and not cached:
             console.say("This network has no cached sampler. Using the plain one, which is slow.")
         memory, most = network.memory(given.shape), 64 if jax.default_backend() == "cpu" else 256
@@ -78,10 +79,19 @@ def _check(network: Network, shared: Any, batch: Any, drawn: Any) -> None:
 
 @functools.lru_cache(8)  # checkpoints of one network share the compiled programs
 def _draw(network: Network, cached: bool) -> Callable[..., Any]:
-    def draw(shared: Any, batch: Any) -> Any:
-        (params, options), (given, labels, numbers) = shared, batch
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(options.seed, impl="threefry2x32"), numbers)
-        images, outputs = sampling.sample(network, cached, params, keys, given, labels, *options[1:])
+    def draw(shared: Any, batch: Any) -> tuple[jax.Array, jax.Array]:
+        """The images, and the outputs that the first one's pixels were drawn from."""
+        (params, (seed, keep, temperature)), (given, labels, numbers) = shared, batch
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed, impl="threefry2x32"), numbers)
+        bits = random_words(keys, (*given.shape[1:3], 1 + given.shape[3]))
+        uniform = ((bits >> 9).astype(np.float32) + 0.5) * 2.0**-23  # symmetric, and never 0 or 1
+
+        def choose(outputs: jax.Array, row: jax.Array, column: jax.Array) -> tuple[jax.Array, jax.Array]:
+            drawn = network.output_distribution.draw(outputs, uniform[:, row, column], temperature)
+            return jax.numpy.where(keep[row, column], given[:, row, column], drawn), outputs[0]
+
+        decode = network.decode if cached else functools.partial(sampling.decode_plain, network)
+        images, outputs = decode(params, given.shape, labels, choose)
         return images, outputs[None]
 
     return devices.spread(draw, f"the {'cached' if cached else 'plain'} sampler")

@@ -88,7 +88,7 @@ def _whole(network: Network, params: Any, split: Split, batch_size: int | None) 
 
 def _in_tiles(network: Network, params: Any, split: Split, side: int) -> Iterator[np.ndarray]:
     count, sizes = jax.local_device_count(), split.each_size()
-    each = count if network.takes_padding else 1  # tiles of several widths cannot share a batch without it
+    each = count if network.traits.takes_padding else 1  # tiles of several widths cannot share a batch without it
     with console.progress("scoring pixels", int(sizes.prod(axis=1).sum())) as advance:
         for position, image in enumerate(split):
             bits, pieces = np.empty(image.shape[:2], np.float32), tiles.cut(network, image.shape, side)
@@ -97,7 +97,7 @@ def _in_tiles(network: Network, params: Any, split: Split, side: int) -> Iterato
             for start in range(0, len(pieces), each):
                 group = pieces[start : start + each]
                 seen = [image[rows.seen, columns.seen] for rows, columns in group]
-                shape = count, height, width if network.takes_padding else seen[0].shape[1], image.shape[2]
+                shape = count, height, width if network.traits.takes_padding else seen[0].shape[1], image.shape[2]
                 images, widths = np.zeros(shape, image.dtype), np.ones((count, 1, 1, 1), np.int32)
                 for device, piece in enumerate(seen):
                     images[device, : piece.shape[0], : piece.shape[1]], widths[device] = piece, piece.shape[1]

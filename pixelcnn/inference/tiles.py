@@ -33,7 +33,7 @@ def side_for(network: Network, images: Split, wanted: int | None = None) -> int 
 
 def cut(network: Network, shape: tuple[int, ...], side: int) -> list[tuple[Span, Span]]:
     """Each pixel is scored by one tile, which also sees a margin above it and to both sides."""
-    margin = min(network.reach, 16 if side < 128 else side // 4)
+    margin = min(network.traits.reach, 16 if side < 128 else side // 4)
     return list(itertools.product(_spans(shape[0], side, margin, 0), _spans(shape[1], side, margin, margin)))
 
 

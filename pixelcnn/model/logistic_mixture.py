@@ -51,7 +51,7 @@ class LogisticMixture(Distribution):
         levels = 2 ** config.check("n_bits", n_bits)
         if config.check("prediction", prediction) == "relative":  # its head gives finished log-scales and couplings
             return cls(components, jnp.negative, jnp.positive, levels)
-        return cls(components, variants.named(variant).log_sharpness, jnp.tanh, levels)
+        return cls(components, variants.VARIANTS[config.check("variant", variant)].log_sharpness, jnp.tanh, levels)
 
     def width(self, channels: int) -> int:
         return self.components * _GROUPS[channels]

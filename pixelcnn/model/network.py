@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -40,6 +40,19 @@ class Axes(NamedTuple):
     outputs: tuple[int, ...]
 
 
+class Traits(NamedTuple):
+    """What others need to know of a network without running it."""
+
+    # The settings that mean nothing to it, and so must stay at their defaults.
+    unused: tuple[str, ...] = ("variant", "shortcuts", "n_resolutions", "extra_layer", "prediction", "init_batch_size")
+    groups: tuple[str, ...] = ("pixels", "stem", "body", "head")  # the parts of it that `Policy.only` can name
+    reach: int = 32  # the context that a tile of a large image needs, above and to each side
+    stride: int = 1  # after how many rows or columns its treatment of pixels repeats
+    must_see: tuple[tuple[int, int], ...] = ()  # steps (down, right) to pixels that `audit` checks it uses
+    takes_padding: bool = False  # whether it heeds `Given.widths`
+    has_cache: bool = False  # whether it has `decode`
+
+
 class Network(nn.Module):
     """A causal network for images of 1 or 3 channels and any size. A subclass must define `run`, and may change more.
 
@@ -61,8 +74,6 @@ class Network(nn.Module):
     n_bits: int = 8
     # What the names above stood for. Programs are cached by network, so a part that is registered anew compiles anew.
     parts: tuple[tuple[str, Any], ...] = ()
-
-    must_see: ClassVar[tuple[tuple[int, int], ...]] = ()  # steps (down, right) to pixels that `audit` checks it uses
 
     def __call__(
         self,
@@ -92,7 +103,6 @@ class Network(nn.Module):
     def run(self, images: Array, given: Given) -> Array:
         raise NotImplementedError
 
-    @nn.nowrap
     def log_prob(
         self, params: Params, images: Array, labels: Array | None, **how: Any
     ) -> Float[Array, "batch rows columns"]:
@@ -100,11 +110,9 @@ class Network(nn.Module):
         outputs: Any = self.apply({"params": params}, images, labels, **how)
         return self.output_distribution.log_prob(outputs, images)
 
-    @nn.nowrap
     def pixel_bits(self, params: Params, images: Array, labels: Array | None, **how: Any) -> Array:
         return to_bits(self.log_prob(params, images, labels, **how), images.shape[-1])
 
-    @nn.nowrap
     def one_hot(self, labels: ArrayLike | None) -> Array | None:
         if (labels is None) != (self.n_classes == 0):
             raise ValueError("labels go with a class-conditional model (n_classes > 0), and only with one")
@@ -124,28 +132,19 @@ class Network(nn.Module):
         return Policy.of(self.precision)
 
     @property
-    def unused(self) -> tuple[str, ...]:
-        """The settings that mean nothing to it, and so must stay at their defaults."""
-        return "variant", "shortcuts", "n_resolutions", "extra_layer", "prediction", "init_batch_size"
-
-    @property
-    def groups(self) -> tuple[str, ...]:
-        """The parts of it that `Policy.only` can name."""
-        return "pixels", "stem", "body", "head"
+    def traits(self) -> Traits:
+        return Traits()
 
     # For training.
 
-    @nn.nowrap
     def draw_params(self, channels: int, seed: int) -> Params:
         """Random parameters, on the host. They must not depend on the precision or the number of devices."""
         return jax.device_get(jax.jit(functools.partial(_init, self, channels))(np.int32(seed)))
 
-    @nn.nowrap
     def calibrate(self, params: Params, images: np.ndarray, labels: Any, dropout_keys: Array) -> Params:
         """Data-dependent initialisation."""
         return params
 
-    @nn.nowrap
     def matrix_axes(self, path: tuple[str, ...], ndim: int) -> Axes | None:
         """The axes of a parameter that Muon and weight decay should reach, and None for any other."""
         if ndim < 2 or path[-1].endswith(("bias", "scale", "embedding")):
@@ -153,47 +152,23 @@ class Network(nn.Module):
         inputs = 1 if path[-2:-1] in (("query",), ("key",), ("value",)) else ndim - 1  # Flax's attention has heads last
         return Axes(tuple(range(inputs)), tuple(range(inputs, ndim)))
 
-    @nn.nowrap
     def pack(self, tree: Any) -> Any:
         """Rearranges parameters, or a tree that holds several sets of them, for the training step."""
         return tree
 
-    @nn.nowrap
     def unpack(self, tree: Any) -> Any:
         return tree
 
-    @nn.nowrap
     def fold(self, packed: Any) -> Params:
         """What `apply` takes, from packed parameters. A step does this once for all its micro-batches."""
         return packed
 
     # For scoring and sampling.
 
-    @property
-    def reach(self) -> int:
-        """How many pixels of context a tile of a large image needs, above and to each side."""
-        return 32
-
-    @property
-    def stride(self) -> int:
-        """After how many rows or columns its treatment of pixels repeats."""
-        return 1
-
-    @property
-    def takes_padding(self) -> bool:
-        return False
-
-    @property
-    def has_cache(self) -> bool:
-        """Whether it has `decode`."""
-        return False
-
-    @nn.nowrap
     def decode(self, params: Params, shape: tuple[int, ...], labels: Array | None, choose: Choose) -> tuple[Array, Any]:
         """What `sampling.decode_plain` gives, with each activation computed once."""
         raise NotImplementedError
 
-    @nn.nowrap
     def memory(self, shape: cost.Shape) -> cost.Memory:
         results = 4 * products(self, shape).results
         scoring = results + 40 * shape[0] * shape[1] * self.output_distribution.width(shape[2])
@@ -210,7 +185,7 @@ def build_network(settings: config.Settings, classes: int, precision: str | Poli
         precision=precision or settings.precision,
         parts=tuple(parts.items()),
     )
-    for name in network.unused:
+    for name in network.traits.unused:
         if (value := getattr(settings, name)) != (default := getattr(config.Settings, name)):
             raise UserError(f"network={settings.network} has no use for {name}={value}: leave it at {default}")
     return network

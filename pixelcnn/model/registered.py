@@ -1,11 +1,10 @@
 """Makes a `Network` of a user's plain Linen module. docs/changing.md says what the module must do."""
 
-import contextlib
 import dataclasses
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -16,7 +15,7 @@ from jax import Array, lax
 from pixelcnn.errors import UserError
 from pixelcnn.model import sampling
 from pixelcnn.model.distribution import scale
-from pixelcnn.model.network import Choose, Given, Network, Params
+from pixelcnn.model.network import Choose, Given, Network, Params, Traits
 from pixelcnn.model.precision import Arithmetic, in_float32
 
 
@@ -30,7 +29,7 @@ class Registered(Network):
         nn.share_scope(self, module)
         method = module.step if position else module
         labels = {} if given.one_hot is None else {"labels": given.one_hot}
-        with in_float32("network"), self._intercepting(given.dropout_keys):
+        with in_float32("network"), nn.intercept_methods(self._interceptor(given.dropout_keys)):
             outputs = method(self.policy.pixels(scale(images, 2**self.n_bits)), *position, **labels)
         if outputs.shape != (wanted := (*images.shape[: 1 if position else 3], width)):
             raise UserError(f"{self.module.__name__} must give outputs of shape {wanted}, not {outputs.shape}")
@@ -45,20 +44,14 @@ class Registered(Network):
         return {field.name for field in dataclasses.fields(self.module)}
 
     @property
-    def unused(self) -> tuple[str, ...]:
+    def traits(self) -> Traits:
         lacking = {"n_resnet", "n_feature", *["dropout_rate"] * bool(self.dropout_rate)} - self._attributes
-        takes_labels = "labels" in inspect.signature(self.module.__call__).parameters
-        return *super().unused, *sorted(lacking), *["class_conditional"] * (not takes_labels)
+        if "labels" not in inspect.signature(self.module.__call__).parameters:
+            lacking.add("class_conditional")
+        usual, has_step = Traits(), hasattr(self.module, "step")
+        reach = getattr(self.module, "reach", usual.reach)
+        return Traits(unused=(*usual.unused, *sorted(lacking)), reach=reach, has_cache=has_step)
 
-    @property
-    def reach(self) -> int:
-        return getattr(self.module, "reach", super().reach)
-
-    @property
-    def has_cache(self) -> bool:
-        return hasattr(self.module, "step")
-
-    @nn.nowrap
     def decode(self, params: Params, shape: tuple[int, ...], labels: Array | None, choose: Choose) -> tuple[Array, Any]:
         def step(canvas: Array, row: Any, column: Any, cache: Any) -> Any:
             inputs = canvas, Given(self.one_hot(labels)), row, column
@@ -67,9 +60,7 @@ class Registered(Network):
         _, cache = jax.eval_shape(step, jnp.zeros(shape, jnp.uint8), jnp.int32(0), jnp.int32(0), {})
         return sampling.in_raster_order(shape, step, jax.tree.map(jnp.zeros_like, cache), choose)
 
-    @nn.nowrap
-    @contextlib.contextmanager
-    def _intercepting(self, keys: Array | None) -> Iterator[None]:
+    def _interceptor(self, keys: Array | None) -> Any:
         """Gives Flax's layers the run's arithmetic, and its dropout a key for each image."""
         dropouts = itertools.count()
 
@@ -89,8 +80,7 @@ class Registered(Network):
                     object.__setattr__(layer, name, functools.partial(_rounded, getattr(lax, name), arithmetic))
             return call(*args, **kwargs)
 
-        with nn.intercept_methods(intercept):
-            yield
+        return intercept
 
 
 def _rounded(product: Any, arithmetic: Arithmetic, a: Array, b: Array, *args: Any, **kwargs: Any) -> Array:

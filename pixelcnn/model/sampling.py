@@ -1,4 +1,4 @@
-"""Drawing images from any causal network, in one compiled loop that chooses each pixel in turn."""
+"""Walks through images in one compiled loop, choosing each pixel in turn. This serves any causal network."""
 
 import functools
 from collections.abc import Callable
@@ -6,38 +6,11 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int, Key, UInt8
+from jaxtyping import UInt8
 
-from pixelcnn.model.distribution import random_words
 from pixelcnn.model.network import Choose, Network, Params
 
 Images = UInt8[Array, "batch rows columns channels"]
-
-
-def sample(
-    network: Network,
-    cached: bool,
-    params: Params,
-    keys: Key[Array, " batch"],
-    given: Images,
-    labels: Int[Array, " batch"] | None,
-    keep: Bool[Array, "rows columns"],
-    temperature: Array,
-) -> tuple[Images, Float[Array, "rows columns outputs"]]:
-    """Draws the pixels of `given` that are not to be kept. An image's noise depends on its own key alone.
-
-    Also gives the outputs that the first image's pixels were drawn from.
-    """
-    _, rows, columns, channels = given.shape
-    bits = random_words(keys, (rows, columns, 1 + channels))
-    uniform = ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-23  # symmetric, and never 0 or 1
-
-    def choose(outputs: Array, row: Array, column: Array) -> tuple[Array, Array]:
-        drawn = network.output_distribution.draw(outputs, uniform[:, row, column], temperature)
-        return jnp.where(keep[row, column], given[:, row, column], drawn), outputs[0]
-
-    decode = network.decode if cached else functools.partial(decode_plain, network)
-    return decode(params, given.shape, labels, choose)
 
 
 def decode_plain(

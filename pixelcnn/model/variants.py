@@ -27,7 +27,7 @@ class Variant:
     log_sharpness: Callable[[Array], Array]  # from the network's output to a logistic's log(1 / scale)
 
 
-_VARIANTS = {
+VARIANTS = {
     "paper": Variant(
         Initializer(std=0.05, centred=True, whole_canvas=True),
         initializes_with_dropout=True,
@@ -45,9 +45,3 @@ _VARIANTS = {
         log_sharpness=lambda s: jnp.log(jnp.maximum(jax.nn.softplus(s), 1e-7)),
     ),
 }
-
-
-def named(name: str) -> Variant:
-    if name not in _VARIANTS:
-        raise ValueError(f"variant must be one of {', '.join(_VARIANTS)}, not {name!r}")
-    return _VARIANTS[name]

@@ -11,7 +11,7 @@ from jax import Array
 from pixelcnn import console
 from pixelcnn.errors import Diverged
 from pixelcnn.model.network import Network, Params
-from pixelcnn.parallel import all_hosts
+from pixelcnn.parallel import hosts
 from pixelcnn.storage import trees
 from pixelcnn.training.job import Job
 from pixelcnn.training.recorder import Recorder
@@ -27,7 +27,7 @@ def give_up(job: Job, recorder: Recorder, step: int, state: TrainState) -> NoRet
     fault = None
     with console.optional("the search"):
         fault = first_fault(job.network, state.weights("raw"), job.batch(step), job.settings.seed, step)
-    where = next(filter(None, all_hosts.gather(fault)), "the sum of the gradients")
+    where = next(filter(None, hosts.gather(fault)), "the sum of the gradients")
     recorder.divergence(step, where)
     count = job.settings.max_skipped_steps
     raise Diverged(f"diverged at step {step:,} after {count} non-finite steps in a row, first in {where}; {REMEDY}")

@@ -19,7 +19,7 @@ from pixelcnn.data.split import Images, Split
 from pixelcnn.errors import Diverged, UserError, brief
 from pixelcnn.inference import sampling, scoring
 from pixelcnn.model.network import Network
-from pixelcnn.parallel import all_hosts, devices, hosts
+from pixelcnn.parallel import devices, hosts
 from pixelcnn.storage.metrics import DIVERGED_BPD, Line, has_diverged
 from pixelcnn.training.divergence import REMEDY
 from pixelcnn.training.job import Job
@@ -53,7 +53,7 @@ def evaluate(job: Job, recorder: Recorder, stop: StopRequest, step: int, state: 
 
 
 def sample(job: Job, recorder: Recorder, stop: StopRequest, step: int, state: TrainState) -> None:
-    if any(all_hosts.gather(stop.requested)):
+    if any(hosts.gather(stop.requested)):
         raise Interrupted
     recorder.wait_for_save()
     recorder.samples(step, lambda: draw_grid(job, state))
@@ -84,12 +84,12 @@ def _score(network: Network, params: Any, split: Split, stop: StopRequest) -> fl
     """Hosts take equal shares, so that they keep in step. The last image pads them, and is not counted again."""
     share = math.ceil(len(split) / jax.process_count())
     mine = split[np.minimum(share * jax.process_index() + np.arange(share), len(split) - 1)]
-    sizes = all_hosts.gather(scoring.per_device(network, mine))  # their memories may differ
+    sizes = hosts.gather(scoring.per_device(network, mine))  # their memories may differ
     size = min(sizes) * jax.local_device_count() if len(set(sizes)) > 1 else None
     batches, found = scoring.batches(network, params, mine, size), []
     while (bits := _attempt(stop, lambda: next(batches, None))) is not None:
         found += scoring.Scores.of([bits]).per_image.tolist()
-    return scoring.Scores(np.concatenate(all_hosts.gather(found))[: len(split)]).mean
+    return scoring.Scores(np.concatenate(hosts.gather(found))[: len(split)]).mean
 
 
 def _attempt(stop: StopRequest, work: Callable[[], Any]) -> Any:
@@ -99,7 +99,7 @@ def _attempt(stop: StopRequest, work: Callable[[], Any]) -> Any:
         result = work()
     except Exception as error:
         failure = brief(error)
-    stops, failures = zip(*all_hosts.gather([stop.requested, failure]), strict=True)
+    stops, failures = zip(*hosts.gather([stop.requested, failure]), strict=True)
     if any(stops):
         raise Interrupted
     if any(failures):

@@ -18,7 +18,7 @@ from pixelcnn import console, files, runtime
 from pixelcnn.config import Settings
 from pixelcnn.errors import Stopped
 from pixelcnn.model.network import parameter_shapes
-from pixelcnn.parallel import all_hosts, devices
+from pixelcnn.parallel import devices, hosts
 from pixelcnn.storage.metrics import Callback, Line
 from pixelcnn.storage.run_directory import RunDirectory
 from pixelcnn.training import divergence, hooks, resume
@@ -41,19 +41,19 @@ def train(
     `staged` is a data file that is yet to be copied to where `settings.dataset` says.
     """
     runtime.devices(settings.platform)
-    all_hosts.require_agreement({name: x for name, x in settings.to_dict().items() if name not in _PER_HOST})
+    hosts.require_agreement({name: x for name, x in settings.to_dict().items() if name not in _PER_HOST})
     run = RunDirectory(settings.workdir or settings.default_workdir())
-    all_hosts.wait_for_leader(lambda: fill_bucket(settings, run))
-    job = all_hosts.run(lambda: Job.prepare(settings.replace(dataset=str(staged or settings.dataset)), run))
+    hosts.wait_for_leader(lambda: fill_bucket(settings, run))
+    job = hosts.run(lambda: Job.prepare(settings.replace(dataset=str(staged or settings.dataset)), run))
     job = dataclasses.replace(job, settings=settings)
-    all_hosts.require_agreement(job.what_hosts_share())
+    hosts.require_agreement(job.what_hosts_share())
     _leave_if_asked(stop)
 
     job.introduce(run)
     with contextlib.ExitStack() as stack:
-        all_hosts.wait_for_leader(lambda: stack.enter_context(run.locked()))
-        all_hosts.require_shared_storage(run.path)
-        stored = all_hosts.wait_for_leader(lambda: resume.require_same_run(job, run))
+        hosts.wait_for_leader(lambda: stack.enter_context(run.locked()))
+        hosts.require_shared_storage(run.path)
+        stored = hosts.wait_for_leader(lambda: resume.require_same_run(job, run))
         if staged and not os.path.exists(settings.dataset):
             with staged.open("rb") as source, files.replacing(settings.dataset) as copy:
                 shutil.copyfileobj(source, copy)
@@ -157,7 +157,7 @@ def _read(job: Job, recorder: Recorder, clock: _Clock, state: TrainState, step: 
 
 
 def _leave_if_asked(stop: StopRequest) -> None:
-    if any(all_hosts.gather(stop.requested)):
+    if any(hosts.gather(stop.requested)):
         raise Stopped("Stopped before training began.")
 
 
@@ -170,6 +170,6 @@ def _compile_in_background(job: Job, run: RunDirectory) -> concurrent.futures.Fu
 
 def _starting_point(job: Job, run: RunDirectory, stored: dict[str, Any]) -> tuple[int, TrainState]:
     template = TrainState.template(job.update, parameter_shapes(job.network, job.training_shape[2]))
-    step, state = all_hosts.wait_for_leader(lambda: resume.starting_point(job, run, stored, template)) or (0, None)
-    state = all_hosts.broadcast(state, template)
-    return all_hosts.gather(step)[0], devices.replicate(state)
+    step, state = hosts.wait_for_leader(lambda: resume.starting_point(job, run, stored, template)) or (0, None)
+    state = hosts.broadcast(state, template)
+    return hosts.gather(step)[0], devices.replicate(state)

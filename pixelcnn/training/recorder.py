@@ -13,7 +13,7 @@ import numpy as np
 from pixelcnn import console
 from pixelcnn.config import PUBLISHED_BPD
 from pixelcnn.data import cifar
-from pixelcnn.parallel import all_hosts, devices, hosts
+from pixelcnn.parallel import devices, hosts
 from pixelcnn.storage import checkpoints, pictures
 from pixelcnn.storage.logs import Events
 from pixelcnn.storage.metrics import Callback, Line, MetricsLog, best_steps
@@ -27,7 +27,7 @@ _for_tensorboard = console.optional("writing for TensorBoard")
 
 def _by_the_leader(method: Callable[..., Any]) -> Callable[..., Any]:
     """Every host calls the method and waits, and the leader alone runs it."""
-    return functools.wraps(method)(lambda *args: all_hosts.wait_for_leader(lambda: method(*args)))
+    return functools.wraps(method)(lambda *args: hosts.wait_for_leader(lambda: method(*args)))
 
 
 class Recorder(contextlib.ExitStack):
@@ -70,7 +70,7 @@ class Recorder(contextlib.ExitStack):
 
     def evaluation_at(self, step: int) -> Line | None:
         lines = self._metrics.lines if hosts.is_leader() else []
-        return all_hosts.gather(next((line for line in lines if line["step"] == step and "test_bpd" in line), None))[0]
+        return hosts.gather(next((line for line in lines if line["step"] == step and "test_bpd" in line), None))[0]
 
     @_by_the_leader
     def evaluation(self, line: Line) -> None:

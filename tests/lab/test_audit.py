@@ -13,6 +13,7 @@ from pixelcnn.config import Settings
 from pixelcnn.lab.audit import arithmetic, behaviour, program, rounding, scaling
 from pixelcnn.lab.audit.subject import Request, Subject
 from pixelcnn.model import PixelCNN, convolution, precision, sampling
+from pixelcnn.model.network import Traits
 from pixelcnn.model.unet import blocks, prediction
 from pixelcnn.training import step
 from tests.support import TINY, released
@@ -116,13 +117,14 @@ def test_a_network_that_is_causal_by_being_blind_is_found(blind_to, subject, mon
         return shifted * (blind_to != "everything")
 
     monkeypatch.setattr(PixelCNN, "run", pixels_above)
-    monkeypatch.setattr(PixelCNN, "must_see", PixelCNN.must_see if blind_to != "everything" else ())
+    if blind_to == "everything":
+        monkeypatch.setattr(PixelCNN, "traits", Traits())
     check = behaviour.causality(dataclasses.replace(subject, network=subject.network.clone(dropout_rate=0.123)))
     assert (check.passed, "later pixels moved the outputs by 0.0e+00" in check.detail) == (False, True)
 
 
 def test_without_a_cached_sampler_their_agreement_is_said_not_to_apply(subject, cli, monkeypatch):
-    monkeypatch.setattr(PixelCNN, "has_cache", False)
+    monkeypatch.setattr(PixelCNN, "traits", Traits())
     monkeypatch.setattr("pixelcnn.lab.audit.audit", lambda _: [behaviour.samplers(subject)])
     assert cli("audit", "--config=quick").out.startswith("N/A   the samplers agree")
     assert not cli("audit", "--config=quick", "--json").json()["checks"][0]["applied"]

@@ -80,18 +80,18 @@ def causality(subject: Subject) -> Check:
         return np.abs(after.reshape(before.shape) - before).max(axis=(0, 2))
 
     # Each pixel of this square meets the network's strides differently.
-    side = max(4, subject.network.stride)
+    side = max(4, subject.network.traits.stride)
     square = {(rows // 2 + a) % rows * columns + (columns // 2 + c) % columns for a, c in np.ndindex(side, side)}
     positions = sorted({0, rows * columns - 1, *square})
     leak = float(np.max([change(at)[: at + 1].max() for at in positions]))
     detail = f"at {len(positions)} pixels, later pixels moved the outputs by {leak:.1e}, which must be 0"
     # Without shortcuts, a pixel hears of others only through the coarsest level, so only in that level's rows.
-    row = 1 if subject.network.shortcuts else subject.network.stride
+    row = 1 if subject.network.shortcuts else subject.network.traits.stride
     if rows <= row or columns == 1:
         return Check("causality", leak == 0, detail)
     at = row * columns
     heard = {"the earlier pixels": change(0, at)[at]}
-    for down, right in subject.network.must_see:
+    for down, right in subject.network.traits.must_see:
         heard[f"the one at ({down}, {right})"] = change(other := at + down * columns + right, other + 1)[at]
     detail += "".join(f"; {name} moved them by {x:.1e}, which must not be 0" for name, x in heard.items())
     return Check("causality", leak == 0 and all(x > 0 for x in heard.values()), detail)
@@ -100,7 +100,7 @@ def causality(subject: Subject) -> Check:
 def samplers(subject: Subject) -> Check:
     """In float32, on small images. Rounding may move a value across a bin's edge, and then the rest differs too."""
     network, (images, labels, _) = subject.network.clone(precision="fp32"), subject.batch()
-    if not network.has_cache:
+    if not network.traits.has_cache:
         return Check("the samplers agree", True, "this network has only the plain sampler", applied=False)
     given, sampler = Split.of(images[:, :8, :8], labels), sampling.Sampler(network, devices.share(subject.params))
     try:

@@ -22,7 +22,7 @@ def check(subject: Subject) -> Check:
     exact = score(Policy("fp32", platform))
     policies = [Policy(name, platform) for name in ARITHMETICS if name != "fp32"]
     rows: list[dict[str, Any]] = []
-    for policy in policies + [Policy("bf16", platform, only=part) for part in subject.network.groups]:
+    for policy in policies + [Policy("bf16", platform, only=part) for part in subject.network.traits.groups]:
         change = Difference.of_pairs(score(policy).per_image, exact.per_image)
         rows.append({"precision": policy.name, "only": policy.only, "change": change.mean, "interval": change.interval})
 

@@ -1,1 +1,11 @@
-"""Telling unusual images from usual ones."""
+"""Telling unusual images from usual ones, by scores that are higher for the unusual. Nothing here is slow to import."""
+
+DEFAULT = "webp"
+MEANINGS = {
+    "webp": "bits/dim less lossless WebP's (Serrà et al., 2020)",
+    "png": "bits/dim less PNG's (the same)",
+    "reference": "bits/dim less the reference model's (Schirrmeister et al., 2020)",
+    "typicality": "distance of bits/dim from the inside images' mean (Nalisnick et al., 2019)",
+    "joint": "Mahalanobis distance of the model's and WebP's bits/dim from the inside images'",
+    "bpd": "bits/dim alone, which takes smooth images for usual ones",
+}

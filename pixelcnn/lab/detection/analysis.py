@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pixelcnn.errors import UserError
-from pixelcnn.lab.detection.scores import MEANINGS
+from pixelcnn.lab.detection import MEANINGS
 
 Columns = dict[str, np.ndarray]
 """A number for each image, by name."""

@@ -13,8 +13,8 @@ from PIL import Image
 from pixelcnn import tables
 from pixelcnn.data.split import Split
 from pixelcnn.lab import pages
+from pixelcnn.lab.detection import DEFAULT, MEANINGS
 from pixelcnn.lab.detection.analysis import Detection, Scored
-from pixelcnn.lab.detection.scores import DEFAULT, MEANINGS
 from pixelcnn.storage import pictures
 
 _SHOWN = 18  # images in a gallery

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from pixelcnn.model.convolution import cpu, plain, unfolded
+from pixelcnn.model.convolution import plain, unfolded, winograd
 from pixelcnn.model.convolution.plain import Padding, transposed_padding
 from pixelcnn.model.precision import Arithmetic, Operand
 
@@ -72,7 +72,7 @@ _convolve.defvjp(_forward, _backward)
 def _products(arithmetic: Arithmetic) -> Any:
     if (arithmetic.name, arithmetic.backend.convolutions) == ("bf16", "cudnn"):
         return unfolded  # XLA widens a convolution's operands to its float32 result, but not a matrix product's
-    return cpu if arithmetic.backend.convolutions == "cpu" else plain
+    return winograd if arithmetic.backend.convolutions == "cpu" else plain
 
 
 def _split(padding: Padding, arithmetic: Arithmetic) -> tuple[Padding, Padding]:

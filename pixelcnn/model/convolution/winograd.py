@@ -1,4 +1,4 @@
-"""Minimal filtering (Winograd) for 2x2 and 2x3 kernels, for the CPU.
+"""The products of `plain` for a CPU: by minimal filtering (Winograd) where a 2x2 or 2x3 kernel is wide enough.
 
 A 2x2 tile of outputs takes 9 or 12 multiplications in place of 16 or 24. Every coefficient is 0, 1
 or 1/2 up to sign, so accuracy stays that of float32. An input outside an output's window reaches it
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pixelcnn.model.convolution import plain, unfolded
 from pixelcnn.model.convolution.plain import Padding
 
 # Along one axis, by kernel length: outputs = OUTPUT @ ((KERNEL @ taps) * (INPUT @ inputs)).
@@ -34,6 +35,8 @@ def is_faster(kernel_shape: tuple[int, ...], padding: Padding) -> bool:
 
 
 def correlate(x: Array, kernel: Array, padding: Padding, **mode: Any) -> Array:
+    if not is_faster(kernel.shape, padding):
+        return plain.correlate(x, kernel, padding, **mode)
     batch, rows, columns, _ = x.shape
     width = kernel.shape[1]
     taps = _transform(_both_axes(_KERNEL, width), kernel.reshape(-1, *kernel.shape[2:]), **mode)
@@ -43,9 +46,11 @@ def correlate(x: Array, kernel: Array, padding: Padding, **mode: Any) -> Array:
     return tiles.reshape(batch, rows + rows % 2, columns + columns % 2, -1)[:, :rows, :columns]
 
 
-def kernel_gradient(x: Array, dy: Array, width: int, padding: Padding, **mode: Any) -> Array:
+def kernel_gradient(x: Array, dy: Array, size: tuple[int, ...], padding: Padding, **mode: Any) -> Array:
     """The transpose of `correlate` in its kernel."""
-    dy = _pad_to_tiles(dy, ((0, 0), (0, 0)))
+    if not is_faster((*size, x.shape[-1], dy.shape[-1]), padding):
+        return unfolded.kernel_gradient(x, dy, size, padding, **mode)  # XLA's own runs at under half of this rate
+    dy, width = _pad_to_tiles(dy, ((0, 0), (0, 0))), size[1]
     # XLA needs one operand with its pixels last. This one is transposed before its transform makes it larger.
     corners = dy.reshape(len(dy), -1, 2, dy.shape[2] // 2, 2, dy.shape[3]).transpose(2, 4, 5, 0, 1, 3)
     dy_tiles = _transform(_both_axes(_OUTPUT, width).T, corners.reshape(4, *corners.shape[2:]), **mode)

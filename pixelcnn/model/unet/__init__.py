@@ -9,7 +9,6 @@ import functools
 import math
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +16,7 @@ from jax import Array
 
 from pixelcnn import config, console, registry
 from pixelcnn.model import cost, variants
-from pixelcnn.model.network import Axes, Choose, Given, Network, Params, parameter_shapes
+from pixelcnn.model.network import Axes, Choose, Given, Network, Params, Traits, parameter_shapes
 from pixelcnn.model.precision import in_float32
 from pixelcnn.model.unet import decoding, weights
 from pixelcnn.model.unet.blocks import RESOLUTIONS, Activations, Head, Level, Spec, Stem
@@ -32,14 +31,12 @@ class PixelCNN(Network):
     `init` sets each layer's gain and bias from the images that it is given, so give it real ones.
     """
 
-    must_see = ((-1, 1),)  # the first PixelCNN's blind spot begins to the upper right
-
     def setup(self) -> None:
-        for name in ("n_resolutions", "n_bits"):
+        for name in ("variant", "n_resolutions", "n_bits"):
             config.check(name, getattr(self, name))
         config.check_prediction(self.prediction, self.distribution)
         sizes = self.n_resnet, self.n_feature, self.n_resolutions, self.shortcuts, self.dropout_rate
-        spec = Spec(*sizes, variants.named(self.variant), self.policy)
+        spec = Spec(*sizes, variants.VARIANTS[self.variant], self.policy)
         self.stem = Stem(spec)
         self.above = Level(spec, ABOVE)
         self.left = Level(spec, LEFT, self.extra_layer)
@@ -65,24 +62,28 @@ class PixelCNN(Network):
         return kinds[self.prediction](self.output_distribution)
 
     @property
-    def unused(self) -> tuple[str, ...]:
-        return ()
-
-    @property
-    def groups(self) -> tuple[str, ...]:
-        return "pixels", "stem", *RESOLUTIONS[: self.n_resolutions], "head"
+    def traits(self) -> Traits:
+        extra = self.extra_layer and registry.get("extra_layer", self.extra_layer)
+        return Traits(
+            unused=(),
+            groups=("pixels", "stem", *RESOLUTIONS[: self.n_resolutions], "head"),
+            reach=16 if self.n_resolutions == 1 else 32,
+            stride=2 ** (self.n_resolutions - 1),
+            must_see=((-1, 1),),  # the first PixelCNN's blind spot begins to the upper right
+            takes_padding=not extra,
+            has_cache=not extra or getattr(extra, "pointwise", False),
+        )
 
     # For training.
 
-    @nn.nowrap
     def draw_params(self, channels: int, seed: int) -> Params:
         """The distribution of `init`, drawn with NumPy: the same bits everywhere, and no compile."""
-        generator, std = np.random.RandomState([seed, 0, 0]), variants.named(self.variant).initializer.std
+        generator, std = np.random.RandomState([seed, 0, 0]), variants.VARIANTS[self.variant].initializer.std
         by_linen = functools.cache(lambda: Network.draw_params(self, channels, seed))
 
         def visit(node: Any, *path: str) -> Any:
             if path[-1:] == (weights.EXTRA_LAYER,):
-                layer = registry.get("extra_layer", str(self.extra_layer))()
+                layer = registry.get("extra_layer", str(self.extra_layer))(parent=None)
                 with in_float32("extra_layer"):
                     variables = layer.init(jax.random.key(seed), jnp.zeros((1, 1, 1, self.n_feature)))
                 return jax.device_get(variables["params"])
@@ -96,14 +97,13 @@ class PixelCNN(Network):
 
         return visit(parameter_shapes(self, channels))
 
-    @nn.nowrap
     def calibrate(self, params: Params, images: np.ndarray, labels: Any, dropout_keys: Array) -> Params:
         """Sets each layer's gain and bias so that its output on these images has mean 0 and its own scale.
 
         It runs in float32 whatever the run's precision, so that runs of one seed start from the same weights.
         """
         console.say(f"Compiling data-dependent initialisation on {len(images)} images...")
-        keys = dropout_keys if variants.named(self.variant).initializes_with_dropout else None
+        keys = dropout_keys if variants.VARIANTS[self.variant].initializes_with_dropout else None
         inputs = jnp.asarray(images), Context(one_hot=self.one_hot(labels), dropout_keys=keys, calibrate=True)
         # Not under jit: the layers have few shapes, so each piece is compiled once for many layers.
         _, changed = self.clone(precision="fp32").apply(
@@ -111,22 +111,18 @@ class PixelCNN(Network):
         )
         return jax.device_get(changed["params"])
 
-    @nn.nowrap
     def matrix_axes(self, path: tuple[str, ...], ndim: int) -> Axes | None:
         """An `extra_layer`'s dense layers are left to Adam, since stored runs have them there."""
         if weights.EXTRA_LAYER not in path and path[-1] == "kernel" and ndim < 4:  # a dense layer that someone added
             return Axes((-2,), (-1,))
         return Axes((-4, -3, -2), (-1,)) if ndim >= 4 else None
 
-    @nn.nowrap
     def pack(self, tree: Any) -> Any:
         return weights.stack(tree)
 
-    @nn.nowrap
     def unpack(self, tree: Any) -> Any:
         return weights.unstack(tree)
 
-    @nn.nowrap
     def fold(self, packed: Any) -> Params:
         """`Level` loops over the blocks that it finds stacked."""
         loops = self.n_resnet > 1 and self.policy.backend.loops_over_blocks
@@ -134,27 +130,9 @@ class PixelCNN(Network):
 
     # For scoring and sampling.
 
-    @property
-    def reach(self) -> int:
-        return 16 if self.n_resolutions == 1 else 32
-
-    @property
-    def stride(self) -> int:
-        return 2 ** (self.n_resolutions - 1)
-
-    @property
-    def takes_padding(self) -> bool:
-        return not self.extra_layer
-
-    @property
-    def has_cache(self) -> bool:
-        return not self.extra_layer or getattr(registry.get("extra_layer", self.extra_layer), "pointwise", False)
-
-    @nn.nowrap
     def decode(self, params: Params, shape: tuple[int, ...], labels: Array | None, choose: Choose) -> tuple[Array, Any]:
         return decoding.decode(self, weights.normalize(params), shape, labels, choose)
 
-    @nn.nowrap
     def memory(self, shape: cost.Shape) -> cost.Memory:
         (rows, columns, _), blocks, policy = shape, self.n_resnet, self.policy
         # Scoring holds the `above` stream, the shortcuts, one block and the likelihood's terms.

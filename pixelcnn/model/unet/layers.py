@@ -64,20 +64,16 @@ class Conv(nn.Module):
             y *= factor
         return self._crop(y) + bias
 
-    @nn.nowrap
     def _inputs(self, x: Array) -> int:
         return x.shape[-1]
 
-    @nn.nowrap
     def _multiply(self, x: Array, kernel: Array, traversal: Traversal) -> Array:
         return traversal.convolve(self.path, x, kernel, self.window, self.arithmetic)
 
-    @nn.nowrap
     def _canvas(self, y: Array) -> Array:
         """The pixels that initialisation takes its statistics from."""
         return y
 
-    @nn.nowrap
     def _crop(self, y: Array) -> Array:
         return y
 
@@ -85,11 +81,9 @@ class Conv(nn.Module):
 class Downsample(Conv):
     """A stride-2 convolution, given its input as `traversal.patches`."""
 
-    @nn.nowrap
     def _inputs(self, x: Array) -> int:
         return x.shape[-1] // (self.window.height * self.window.width)
 
-    @nn.nowrap
     def _multiply(self, x: Array, kernel: Array, traversal: Traversal) -> Array:
         return traversal.convolve(self.path, x, kernel.reshape(1, 1, -1, self.features), POINT, self.arithmetic)
 
@@ -100,16 +94,13 @@ class Upsample(Conv):
     Unlike a convolution over interleaved zeros, this multiplies no zeros and needs no dilation.
     """
 
-    @nn.nowrap
     def _multiply(self, x: Array, kernel: Array, traversal: Traversal) -> Array:
         flat = jnp.moveaxis(kernel, 2, 0).reshape(1, 1, x.shape[-1], -1)
         return _paint(traversal.convolve(self.path, x, flat, POINT, self.arithmetic), self.window.width)
 
-    @nn.nowrap
     def _canvas(self, y: Array) -> Array:
         return jnp.pad(y, ((0, 0), (0, 1), (0, 1), (0, 0))) if self.initializer.whole_canvas else y
 
-    @nn.nowrap
     def _crop(self, y: Array) -> Array:
         return y[:, :, self.window.width - 2 :]
 
