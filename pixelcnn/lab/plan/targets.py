@@ -9,6 +9,7 @@ import jax
 from jax.experimental import topologies
 
 from pixelcnn.errors import UserError, brief
+from pixelcnn.training.provenance import peak_flops
 
 
 class Gpu(NamedTuple):
@@ -23,7 +24,13 @@ class Gpu(NamedTuple):
     cache_mib: int
     gib: int  # of memory, less what the driver keeps
     bytes_per_second: float
-    flops_per_second: dict[str, float]  # the dense peak, by the operands' type
+    fp32_flops_per_second: float
+
+    @property
+    def flops_per_second(self) -> dict[str, float]:
+        """The dense peak, by the operands' type."""
+        bf16 = peak_flops(self.kind) or 0
+        return {"bf16": bf16, "tf32": bf16 / 2, "fp32": self.fp32_flops_per_second}
 
     def description(self) -> str:
         """XLA's `GpuTargetConfigProto`, as text."""
@@ -67,12 +74,10 @@ class Target(NamedTuple):
     chip: Gpu | Tpu
 
 
-_HOPPER_PEAKS = {"bf16": 989e12, "tf32": 495e12, "fp32": 67e12}
-_AMPERE_PEAKS = {"bf16": 312e12, "tf32": 156e12, "fp32": 19.5e12}
 GPUS = {
-    "h100": Gpu("NVIDIA H100 80GB HBM3", 9, 132, 128, 1.98, 228, 50, 79, 3.352e12, _HOPPER_PEAKS),
-    "h200": Gpu("NVIDIA H200", 9, 132, 128, 1.98, 228, 60, 139, 4.8e12, _HOPPER_PEAKS),  # the cache as the card reports
-    "a100": Gpu("NVIDIA A100-SXM4-80GB", 8, 108, 64, 1.41, 164, 40, 79, 2.039e12, _AMPERE_PEAKS),
+    "h100": Gpu("NVIDIA H100 80GB HBM3", 9, 132, 128, 1.98, 228, 50, 79, 3.352e12, 67e12),
+    "h200": Gpu("NVIDIA H200", 9, 132, 128, 1.98, 228, 60, 139, 4.8e12, 67e12),  # the cache as the card reports
+    "a100": Gpu("NVIDIA A100-SXM4-80GB", 8, 108, 64, 1.41, 164, 40, 79, 2.039e12, 19.5e12),
 }
 TPUS = {
     "v2": Tpu(8, 0.7),
