@@ -189,7 +189,9 @@ class TrainedModel:
 
     def _require_labels(self, labels: Any) -> None:
         if labels is None and self.classes:
-            raise UserError("this model is class-conditional, so it needs a label for each image")
+            raise UserError(
+                "this model is class-conditional, so it needs a label for each image; a picture's is its folder's name"
+            )
         if labels is not None and not self.classes:
             raise UserError("this model is not class-conditional, so it takes no labels")
 

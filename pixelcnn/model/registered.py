@@ -10,6 +10,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from pixelcnn.errors import UserError
@@ -31,8 +32,11 @@ class Registered(Network):
         labels = {} if given.one_hot is None else {"labels": given.one_hot}
         with in_float32("network"), nn.intercept_methods(self._interceptor(given.dropout_keys)):
             outputs = method(self.policy.pixels(scale(images, 2**self.n_bits)), *position, **labels)
-        if outputs.shape != (wanted := (*images.shape[: 1 if position else 3], width)):
-            raise UserError(f"{self.module.__name__} must give outputs of shape {wanted}, not {outputs.shape}")
+        if outputs.shape != (*images.shape[: 1 if position else 3], width):
+            raise UserError(
+                f"{self.module.__name__} must give `outputs` numbers for each pixel, here {width}; "
+                f"for images of shape {images.shape} it gave {outputs.shape}"
+            )
         return outputs
 
     @property
@@ -51,6 +55,22 @@ class Registered(Network):
         usual, has_step = Traits(), hasattr(self.module, "step")
         reach = getattr(self.module, "reach", usual.reach)
         return Traits(unused=(*usual.unused, *sorted(lacking)), reach=reach, has_cache=has_step)
+
+    def calibrate(self, params: Params, images: np.ndarray, labels: Any, dropout_keys: Array) -> Params:
+        """Refuses a module that sees what it predicts, since its scores would look good and mean nothing."""
+        generator, (rows, columns) = np.random.default_rng(0), (4, 5)
+        shaken = jax.tree.map(lambda x: x + generator.normal(0, 0.1, x.shape).astype(x.dtype), params)  # none stays 0
+        forward = jax.jit(lambda x: self.apply({"params": shaken}, x, None if labels is None else labels[:1])[0])
+        image = generator.integers(0, 2**self.n_bits, (1, rows, columns, images.shape[-1]), images.dtype)
+        for row, column in np.ndindex(rows, columns):
+            from_here = (np.arange(rows * columns) >= row * columns + column).reshape(rows, columns, 1)
+            before, after = (np.asarray(forward(x))[row, column] for x in (image, image ^ from_here))
+            if not np.array_equal(before, after, equal_nan=True):
+                raise UserError(
+                    f"{self.module.__name__} is not causal: its outputs at row {row}, column {column} "
+                    "depend on that pixel or a later one"
+                )
+        return params
 
     def decode(self, params: Params, shape: tuple[int, ...], labels: Array | None, choose: Choose) -> tuple[Array, Any]:
         def step(canvas: Array, row: Any, column: Any, cache: Any) -> Any:
@@ -73,6 +93,8 @@ class Registered(Network):
 
                 object.__setattr__(layer, "deterministic", None)
                 return args[0] if keys is None else jax.vmap(one_image, (0, 0, None))(args[0], keys, next(dropouts))
+            if isinstance(layer, nn.MultiHeadDotProductAttention) and layer.dropout_rate:
+                raise UserError("attention's own dropout_rate would depend on the batch: put an nn.Dropout after it")
             group = layer.path[0] if layer.path[:1] in (("stem",), ("head",)) else "body"
             for name in ("dot_general", "conv_general_dilated"):
                 if getattr(layer, name, False) is None:  # Flax's own hook, unless the user has set it

@@ -65,6 +65,30 @@ def test_a_setting_that_it_has_no_use_for_is_refused_by_name(name, cli, tmp_path
     cli("train", "--network=mine", f"--{name}", f"--workdir={tmp_path}").assert_refused(name.partition("=")[0])
 
 
+@pytest.mark.parametrize(
+    ("layers", "words"),
+    [
+        (lambda x, n: nn.Dense(n, kernel_init=nn.initializers.zeros)(x), "not causal: its outputs at row 0, column 0"),
+        (lambda x, n: nn.Dense(n)(jnp.roll(x, 1, axis=2).at[:, :2].set(0)), "at row 2, column 0"),
+        (lambda x, n: nn.Dense(256)(x), "`outputs` numbers for each pixel, here 100"),
+        (lambda x, n: nn.MultiHeadAttention(1, dropout_rate=0.1)(x), "put an nn.Dropout after it"),
+    ],
+    ids=["it sees itself, once it has learned", "a later row wraps around", "the wrong width", "attention's dropout"],
+)
+def test_a_newcomers_mistake_is_named_before_any_step(layers, words, tiny_data, cli, tmp_path, monkeypatch):
+    @pixelcnn.register("network", "mine")
+    class Mistaken(nn.Module):
+        outputs: int
+
+        @nn.compact
+        def __call__(self, x):
+            return layers(x, self.outputs)
+
+    monkeypatch.setattr(step, "compiled", lambda *_: None)
+    flags = "--network=mine", f"--dataset={tiny_data}", "--batch_size=8", f"--workdir={tmp_path}"
+    cli("train", *flags).assert_refused(words)
+
+
 @pytest.mark.parametrize("name", ARITHMETICS)
 def test_any_product_and_both_its_gradients_are_in_the_named_arithmetic(name):
     generator = np.random.default_rng(0)

@@ -84,7 +84,9 @@ def causality(subject: Subject) -> Check:
     square = {(rows // 2 + a) % rows * columns + (columns // 2 + c) % columns for a, c in np.ndindex(side, side)}
     positions = sorted({0, rows * columns - 1, *square})
     leak = float(np.max([change(at)[: at + 1].max() for at in positions]))
-    detail = f"at {len(positions)} pixels, later pixels moved the outputs by {leak:.1e}, which must be 0"
+    detail = (
+        f"tried at {len(positions)} pixels: each and the later pixels moved the outputs by {leak:.1e}, which must be 0"
+    )
     # Without shortcuts, a pixel hears of others only through the coarsest level, so only in that level's rows.
     row = 1 if subject.network.shortcuts else subject.network.traits.stride
     if rows <= row or columns == 1:
