@@ -41,8 +41,8 @@ def spread(function: Callable[[Any, Any], Any], what: str) -> Callable[[Any, Any
 
     mesh, specs = _local_mesh(), (PartitionSpec(), PartitionSpec(AXIS))
     mapped = jax.shard_map(announced, mesh=mesh, in_specs=specs, out_specs=specs[1], check_vma=False)
-    shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
-    return jax.jit(mapped, in_shardings=shardings, compiler_options=runtime.compiler_options())
+    program, parts = jax.jit(mapped, compiler_options=runtime.compiler_options()), NamedSharding(mesh, specs[1])
+    return lambda shared, batch: program(shared, jax.device_put(batch, parts))
 
 
 def _local_mesh() -> Mesh:
