@@ -17,7 +17,7 @@ OF_A_MODEL = ("network", "distribution", "extra_layer")
 
 # Ours are named by their import path, so that parsing flags need not import jax.
 _PARTS: dict[str, dict[str, Any]] = {
-    "network": {"unet": "pixelcnn.model.unet:PixelCNN"},
+    "network": {"unet": "pixelcnn.model.unet:PixelCNN", "lean": "pixelcnn.model.lean:Lean"},
     "distribution": {
         "logistic_mixture": "pixelcnn.model.logistic_mixture:LogisticMixture",
         "softmax": "pixelcnn.model.softmax:Softmax",

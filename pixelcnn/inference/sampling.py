@@ -83,7 +83,7 @@ def _draw(network: Network, cached: bool) -> Callable[..., Any]:
         """The images, and the outputs that the first one's pixels were drawn from."""
         (params, (seed, keep, temperature)), (given, labels, numbers) = shared, batch
         keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed, impl="threefry2x32"), numbers)
-        bits = random_words(keys, (*given.shape[1:3], 1 + given.shape[3]))
+        bits = random_words(keys, (*given.shape[1:3], network.output_distribution.noise(given.shape[3])))
         uniform = ((bits >> 9).astype(np.float32) + 0.5) * 2.0**-23  # symmetric, and never 0 or 1
 
         def choose(outputs: jax.Array, row: jax.Array, column: jax.Array) -> tuple[jax.Array, jax.Array]:

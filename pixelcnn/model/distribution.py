@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ class Distribution(abc.ABC):
     """
 
     levels: int = 256
+    # Whether each colour has its own share of the outputs, which also depends on the pixel's earlier colours.
+    is_chained: ClassVar[bool] = False
 
     @classmethod
     def for_network(cls, network: Any) -> Self:
@@ -28,6 +30,10 @@ class Distribution(abc.ABC):
     def width(self, channels: int) -> int:
         """How many outputs describe a pixel of 1 or 3 colours."""
 
+    def noise(self, channels: int) -> int:
+        """How many uniform numbers `draw` takes for a pixel."""
+        return 1 + channels
+
     @abc.abstractmethod
     def log_prob(
         self, outputs: Float[Array, "*pixels outputs"], pixels: Int[Array, "*pixels channels"]
@@ -36,7 +42,7 @@ class Distribution(abc.ABC):
 
     @abc.abstractmethod
     def draw(
-        self, outputs: Float[Array, "*pixels outputs"], uniform: Float[Array, "*pixels 1+channels"], temperature: Array
+        self, outputs: Float[Array, "*pixels outputs"], uniform: Float[Array, "*pixels noise"], temperature: Array
     ) -> UInt8[Array, "*pixels channels"]:
         """Turns uniform noise in (0, 1) into pixels that follow `log_prob` exactly, at temperature 1."""
 

@@ -61,7 +61,8 @@ class LogisticMixture(Distribution):
         mixture = self._parameters(outputs, len(colours))
         joint = jax.nn.log_softmax(mixture.logits)
         for c, colour in enumerate(colours):
-            joint += _log_bin(colour, mixture.mean(c, self._scaled(colours)), mixture.log_sharpness[c], self.levels)
+            offset = scale(colour, self.levels) - mixture.mean(c, self._scaled(colours))
+            joint += log_bin(colour, offset, 1 / (self.levels - 1), mixture.log_sharpness[c], self.levels)
         return jax.nn.logsumexp(joint, axis=-1)
 
     def draw(self, outputs: Array, uniform: Array, temperature: Array) -> Array:
@@ -86,13 +87,13 @@ class LogisticMixture(Distribution):
         return [scale(colour, self.levels) for colour in colours]
 
 
-def _log_bin(pixel: Array, mean: Array, log_sharpness: Array, levels: int) -> Array:
-    """log(sigmoid(high) - sigmoid(low)), as a sum of three terms that never cancel.
+def log_bin(pixel: Array, offset: Array, half_bin: float, log_sharpness: Array, levels: int) -> Array:
+    """log(sigmoid(high) - sigmoid(low)), as a sum of three terms that never cancel. `offset` is from the mean.
 
     The difference equals sigmoid(high) * sigmoid(-low) * (1 - exp(low - high)). The first bin reaches
     to minus infinity, which leaves the first factor, and the last bin leaves the second.
     """
-    sharpness, offset, half_bin = jnp.exp(log_sharpness), scale(pixel, levels) - mean, 1 / (levels - 1)
+    sharpness = jnp.exp(log_sharpness)
     below_top = jax.nn.log_sigmoid(sharpness * (offset + half_bin))
     above_bottom = jax.nn.log_sigmoid(-sharpness * (offset - half_bin))
     # Under exp(-20), log(1 - exp(-w)) is log(w) to float32's last bit, and w itself could underflow.

@@ -1,4 +1,4 @@
-"""What the rest of the package needs of a network. `unet` and `registered` are the implementations."""
+"""What the rest of the package needs of a network. `unet`, `lean` and `registered` are the implementations."""
 
 import functools
 from collections.abc import Callable

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import UInt8
@@ -22,11 +23,12 @@ def decode_plain(
         outputs: Any = network.apply({"params": params}, canvas, labels)
         return outputs[:, row, column], None
 
-    return in_raster_order(shape, outputs_at, None, choose)
+    turns = shape[3] if network.output_distribution.is_chained else 1  # each settles one more colour
+    return in_raster_order(shape, outputs_at, None, choose, turns)
 
 
 def in_raster_order(
-    shape: tuple[int, ...], outputs_at: Callable[..., tuple[Array, Any]], cache: Any, choose: Choose
+    shape: tuple[int, ...], outputs_at: Callable[..., tuple[Array, Any]], cache: Any, choose: Choose, turns: int = 1
 ) -> tuple[Images, Any]:
     """`outputs_at(canvas, row, column, cache)` gives one pixel's outputs and the new cache."""
 
@@ -37,7 +39,9 @@ def in_raster_order(
         return (canvas.at[:, row, column].set(pixel), cache), record
 
     def do_row(state: tuple[Array, Any], row: Array) -> tuple[tuple[Array, Any], Any]:
-        return lax.scan(functools.partial(do_pixel, row), state, jnp.arange(shape[2], dtype=jnp.int32))
+        columns = jnp.arange(shape[2], dtype=jnp.int32).repeat(turns)
+        state, records = lax.scan(functools.partial(do_pixel, row), state, columns)
+        return state, jax.tree.map(lambda x: x[turns - 1 :: turns], records)
 
     (images, _), records = lax.scan(do_row, (jnp.zeros(shape, jnp.uint8), cache), jnp.arange(shape[1], dtype=jnp.int32))
     return images, records

@@ -68,13 +68,17 @@ def batch_independence(subject: Subject) -> Check:
 
 
 def causality(subject: Subject) -> Check:
-    """Changes a pixel and all after it. No output up to that pixel's own may move by a single bit."""
+    """Changes a pixel and all after it. No output up to that pixel's own may move by a single bit.
+
+    Where the colours are chained, the same goes for each colour and its share of the outputs.
+    """
     images, labels, _ = subject.batch()
-    _, rows, columns, _ = images.shape
-    before = subject.outputs(images, labels).reshape(BATCH, rows * columns, -1)
+    _, rows, columns, channels = images.shape
+    parts = channels if subject.network.output_distribution.is_chained else 1
+    before = subject.outputs(images, labels).reshape(BATCH, rows * columns * parts, -1)
 
     def change(start: int, stop: int | None = None) -> np.ndarray:
-        changed = images.reshape(BATCH, rows * columns, -1).copy()
+        changed = images.reshape(*before.shape[:2], -1).copy()
         changed[:, start:stop] ^= (subject.top + 1) // 2
         after = subject.outputs(changed.reshape(images.shape), labels)
         return np.abs(after.reshape(before.shape) - before).max(axis=(0, 2))
@@ -83,18 +87,18 @@ def causality(subject: Subject) -> Check:
     side = max(4, subject.network.traits.stride)
     square = {(rows // 2 + a) % rows * columns + (columns // 2 + c) % columns for a, c in np.ndindex(side, side)}
     positions = sorted({0, rows * columns - 1, *square})
-    leak = float(np.max([change(at)[: at + 1].max() for at in positions]))
-    detail = (
-        f"tried at {len(positions)} pixels: each and the later pixels moved the outputs by {leak:.1e}, which must be 0"
-    )
+    starts = [parts * pixel + colour for pixel in positions for colour in range(parts)]
+    leak = float(np.max([change(at)[: at + 1].max() for at in starts]))
+    detail = f"tried at {len(positions)} pixels: later pixels moved the outputs by {leak:.1e}, which must be 0"
     # Without shortcuts, a pixel hears of others only through the coarsest level, so only in that level's rows.
     row = 1 if subject.network.shortcuts else subject.network.traits.stride
     if rows <= row or columns == 1:
         return Check("causality", leak == 0, detail)
-    at = row * columns
+    at = row * columns * parts
     heard = {"the earlier pixels": change(0, at)[at]}
     for down, right in subject.network.traits.must_see:
-        heard[f"the one at ({down}, {right})"] = change(other := at + down * columns + right, other + 1)[at]
+        other = at + (down * columns + right) * parts
+        heard[f"the one at ({down}, {right})"] = change(other, other + parts)[at]
     detail += "".join(f"; {name} moved them by {x:.1e}, which must not be 0" for name, x in heard.items())
     return Check("causality", leak == 0 and all(x > 0 for x in heard.values()), detail)
 

@@ -1,0 +1,84 @@
+"""`network=lean`: one stream of matrix products, over features that already depend on earlier pixels alone.
+
+Stored weights depend on every formula and constant in this package. docs/lean.md states them.
+"""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pixelcnn.model.distribution import Distribution, random_words
+from pixelcnn.model.lean import features
+from pixelcnn.model.lean.grid import SKEW, Grid, Wavefront, Whole
+from pixelcnn.model.lean.head import ChainedMixture, Head
+from pixelcnn.model.lean.layers import EXPANSION, Block, Dense, Feedback, normalized
+from pixelcnn.model.network import Axes, Choose, Given, Network, Params, Traits
+
+
+class Lean(Network):
+    def run(self, images: Array, given: Given) -> Array:
+        grid = Whole(images, given.widths)
+        head = self.trunk(grid, images.shape[-1], given)
+        return head(grid.colours).T.reshape(*images.shape[:-1], -1)
+
+    @nn.compact
+    def trunk(self, grid: Grid, channels: int, given: Given) -> Any:
+        """Gives the head, as a function of the pixels' own colours."""
+        policy, body = self.policy, self.policy.arithmetic("body", in_block=True)
+        near, inputs = features.observe(grid, channels, 2**self.n_bits)
+        x = Dense(self.n_feature, policy.arithmetic("stem"), name="stem")(policy.pixels(inputs))
+        if given.one_hot is not None:
+            table = self.param("class_bias", nn.initializers.zeros, (self.n_classes, self.n_feature), jnp.float32)
+            x += grid.each_pixel((given.one_hot[..., None] * table).sum(axis=1))
+        for i in range(self.n_resnet):
+            if i == 2 * self.n_resnet // 3:
+                x, guess = Feedback(policy.arithmetic("head"), body, name="feedback")(x, grid, near)
+            x = Block(body, i, name=f"block_{i}")(x, grid, self._dropout(given.dropout_keys, i, x.shape[-1]))
+        head, y = Head(self.n_logistic_mix, policy.arithmetic("head"), name="head"), normalized(x)
+        return lambda colours: head(y, near, guess, colours)
+
+    def _dropout(self, keys: Array | None, block: int, pixels: int) -> Array | None:
+        """What a block's hidden layer is multiplied by."""
+        if keys is None or not self.dropout_rate:
+            return None
+        keys = jax.vmap(jax.random.fold_in, (0, None))(keys, block)
+        words = random_words(keys, (EXPANSION * self.n_feature, pixels // len(keys))).swapaxes(0, 1)
+        survives = words.reshape(-1, pixels) >= jnp.uint32(int(self.dropout_rate * 2**32))
+        return survives * jnp.float32(1 / (1 - self.dropout_rate))
+
+    @property
+    def output_distribution(self) -> Distribution:
+        return ChainedMixture(self.n_logistic_mix, 2**self.n_bits)
+
+    @property
+    def traits(self) -> Traits:
+        unused = *Traits().unused, "distribution"
+        return Traits(unused=unused, must_see=((-1, 1),), takes_padding=True, has_cache=True)
+
+    def matrix_axes(self, path: tuple[str, ...], ndim: int) -> Axes | None:
+        return Axes(inputs=(1,), outputs=(0,)) if path[-1] == "kernel" else None
+
+    def decode(self, params: Params, shape: tuple[int, ...], labels: Array | None, choose: Choose) -> tuple[Array, Any]:
+        """A wavefront at a time: 125 steps for 32x32 pixels."""
+        batch, rows, columns, channels = shape
+        given = Given(self.one_hot(labels))
+
+        def step(network: Lean, memory: Any, time: Array) -> tuple[Any, tuple[Array, Any]]:
+            grid = Wavefront(shape, time, memory)
+            head, colours = network.trunk(grid, channels, given), grid.blank
+            for _ in range(channels):  # each turn settles one more colour, and XLA computes what they share once
+                outputs = head(colours).reshape(-1, len(grid.rows_of_lanes), batch).T
+                pixels, record = choose(outputs, grid.rows_of_lanes, grid.columns_of_lanes)
+                colours = pixels.T.reshape(channels, -1).astype(jnp.float32)
+            return grid.next_memory(colours), (pixels.swapaxes(0, 1), record)
+
+        def bound(memory: Any, time: Array) -> Any:
+            return self.apply({"params": params}, memory, time, method=step)
+
+        times = jnp.arange(columns + SKEW * (rows - 1), dtype=jnp.int32)
+        empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(bound, None, times[0])[0])
+        images, records = jax.tree.map(lambda x: Wavefront.arrange(x, rows, columns), lax.scan(bound, empty, times)[1])
+        return jnp.moveaxis(images, 2, 0), records

@@ -1,0 +1,79 @@
+"""What the earlier pixels say of a pixel before any layer runs. It is float32, and in units of one level."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from pixelcnn.model.lean.grid import ABOVE, LEFT, Colours, Grid
+
+Planes = Float[Array, "channels pixels"]
+"""Red, green less red, and blue less green; or grey."""
+
+NEIGHBOURS = (LEFT, ABOVE, (-1, -1), (-1, 1), (0, -2), (-2, 0), (-1, -2), (-1, 2), (-2, -1), (-2, 1), (-2, -2), (-2, 2))
+
+_SPREAD = np.float32([0.15, 0.15, 0.075, 0.075, 0.075, 0.075])[:, None, None]  # weights of the first neighbours
+# One for each plane.
+_LEAST_SPREAD = np.float32([0.5, 0.25, 0.25])[:, None]
+_RESIDUAL_OUTSIDE = np.float32([8, 2, 2])[:, None]
+_USUAL_LOG_SPREAD = np.float32([1.5, 0, 0])[:, None]
+
+
+class Neighbourhood(NamedTuple):
+    anchor: Planes  # a first guess at each plane
+    spread: Planes  # how far off that guess has been nearby
+    differences: Float[Array, "neighbours channels pixels"]  # from the anchor
+
+    def residual(self, colours: Colours) -> Planes:
+        return planes(colours) - self.anchor
+
+
+def observe(grid: Grid, channels: int, levels: int) -> tuple[Neighbourhood, Float[Array, "features pixels"]]:
+    unit, top = levels / 256, levels - 1
+    # A neighbour outside the image is replaced by the pixel above, or else the one to the left, or else grey.
+    [left] = grid.around(planes, [LEFT], np.float32([top / 2, 0, 0])[:channels, None])
+    [nearest] = grid.around(planes, [ABOVE], left)
+    around = jnp.stack(grid.around(planes, NEIGHBOURS, nearest))
+    anchor = lax.optimization_barrier(0.8 * (around[0] + around[1]) - 0.6 * around[2])
+
+    def residual(colours: Colours) -> Planes:
+        return planes(colours) - anchor
+
+    near = NEIGHBOURS[: len(_SPREAD)]
+    sizes = jnp.stack(grid.around(lambda colours: abs(residual(colours)), near, unit * _RESIDUAL_OUTSIDE[:channels]))
+    spread = _LEAST_SPREAD[:channels] + (sizes * _SPREAD).sum(axis=0)
+    errors, level = jnp.stack(grid.around(residual, near)) / spread, jnp.cumsum(anchor, axis=0)
+    row, column, to_the_right = grid.row, grid.column, grid.columns - 1 - grid.column
+    features = [
+        soft_clip((around - anchor) / spread),
+        soft_clip(errors),
+        log_size(errors),
+        jnp.log(spread) - (_USUAL_LOG_SPREAD[:channels] + np.float32(math.log(unit))),
+        anchor[:1] / (64 * unit) - 2,
+        anchor[1:] / (32 * unit),
+        4 / (4 + jnp.maximum(jnp.stack([level, top - level]), 0)),
+        jnp.stack([x == distance for x in (row, column, to_the_right) for distance in (0, 1)]).astype(jnp.float32),
+    ]
+    # Without the barriers XLA computes these anew inside each kernel that reads them.
+    return lax.optimization_barrier((Neighbourhood(anchor, spread, around - anchor), joined(features)))
+
+
+def planes(colours: Colours) -> Planes:
+    return jnp.concatenate([colours[:1], colours[1:] - colours[:-1]])
+
+
+def soft_clip(x: Array) -> Array:
+    """x / 2 near zero, and never beyond 2."""
+    return 0.5 * x * lax.rsqrt(1 + x * x / 16)
+
+
+def log_size(x: Array) -> Array:
+    return 0.5 * jnp.log(x * x + 0.1)
+
+
+def joined(arrays: Sequence[Array]) -> Float[Array, "features pixels"]:
+    return jnp.concatenate([x.reshape(-1, x.shape[-1]) for x in arrays])

@@ -1,0 +1,132 @@
+"""The lean network's layers. Each takes and gives (features, pixels)."""
+
+import functools
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from pixelcnn.model.lean.features import NEIGHBOURS, Neighbourhood, Planes, joined, log_size, soft_clip
+from pixelcnn.model.lean.grid import ABOVE, LEFT, Colours, Grid
+from pixelcnn.model.precision import Arithmetic, Operand
+
+EXPANSION = 2  # a block's hidden width over the stream's
+_TAPS = NEIGHBOURS[:4]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _product(kernel: Float[Array, "outputs inputs"], x: Float[Array, "inputs pixels"], arithmetic: Arithmetic) -> Array:
+    """What `Arithmetic.bilinear` would compute, with bfloat16 operands where the device has them."""
+    return _forward(kernel, x, arithmetic)[0]
+
+
+def _forward(kernel: Array, x: Array, arithmetic: Arithmetic) -> tuple[Array, tuple[Operand, Operand]]:
+    operands = arithmetic.operand(kernel), arithmetic.operand(x)
+    return arithmetic.multiply(jnp.matmul, *operands), operands
+
+
+def _backward(arithmetic: Arithmetic, operands: tuple[Operand, Operand], cotangent: Array) -> tuple[Array, Array]:
+    (kernel, x), dy = operands, arithmetic.gradient_operand(cotangent)
+    # Folded into the product, the transpose would halve its rate on a CPU.
+    transposed = lax.optimization_barrier(tuple(part.T for part in kernel))
+    to_kernel = arithmetic.multiply(functools.partial(jnp.einsum, "op,ip->oi"), dy, x)
+    return to_kernel, arithmetic.multiply(jnp.matmul, transposed, dy)
+
+
+_product.defvjp(_forward, _backward)
+
+
+class Dense(nn.Module):
+    """`scale` is the deviation of its first outputs, for inputs of deviation 1."""
+
+    features: int
+    arithmetic: Arithmetic
+    scale: float = 1.0
+    use_bias: bool = True
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        draw = nn.initializers.normal(self.scale / math.sqrt(len(x)))
+        y = _product(self.param("kernel", draw, (self.features, len(x)), jnp.float32), x, self.arithmetic)
+        if self.use_bias:
+            y += self.param("bias", nn.initializers.zeros, self.features, jnp.float32)[:, None]
+        return y
+
+
+def normalized(x: Array) -> Array:
+    return x * lax.rsqrt((x * x).mean(axis=0) + 1e-6)
+
+
+def gated(opening: Array, value: Array) -> Array:
+    return jnp.where(opening > 0, opening * value, jnp.float32(0))
+
+
+class Block(nn.Module):
+    """A gated residual block, whose gates see four neighbours. `number` counts the blocks from 0."""
+
+    arithmetic: Arithmetic
+    number: int
+
+    @nn.compact
+    def __call__(self, x: Array, grid: Grid, dropout: Array | None) -> Array:
+        dense, width = functools.partial(Dense, arithmetic=self.arithmetic), len(x)
+        if self.number and (share := width // 4):
+            # Running means tell a pixel of the image's noise and colour, at almost no cost.
+            both, along, down = jnp.split(normalized(x)[width - 3 * share :], 3)
+            means = [grid.running_mean(grid.running_mean(both, LEFT), ABOVE)]
+            means += [grid.running_mean(along, LEFT), grid.running_mean(down, ABOVE)] if self.number % 2 else []
+            x += dense(width, scale=0.3, use_bias=False, name="means")(joined(means))
+
+        y = normalized(x)
+        taps = self.param("taps", _first_taps, width)[..., None]
+        around = sum(tap * other for tap, other in zip(taps, (*grid.around(lambda _: y, _TAPS), y), strict=True))
+        hidden = gated(dense(EXPANSION * width, name="gate")(around), dense(EXPANSION * width, name="value")(y))
+        hidden = hidden if dropout is None else hidden * dropout
+        return x + dense(width, scale=0.3, use_bias=False, name="project")(hidden)
+
+
+def _first_taps(key: Array, width: int) -> Float[Array, "5 width"]:
+    """Each neighbour starts with an eighth of the channels, and the pixel itself with the rest."""
+    source = jnp.minimum(8 * jnp.arange(width) // width, len(_TAPS))
+    return jax.nn.one_hot(source, len(_TAPS) + 1, dtype=jnp.float32, axis=0)
+
+
+class Filter(nn.Module):
+    """Predicts each plane's residual, as a filter over its neighbours; and the log of its scale over the spread."""
+
+    arithmetic: Arithmetic
+
+    @nn.compact
+    def __call__(self, y: Array, near: Neighbourhood) -> tuple[Planes, Planes]:
+        taps, channels, pixels = near.differences.shape
+        outputs = Dense(taps * (2 * channels - 1) + 2 * channels, self.arithmetic, 0.1, name="dense")(y)
+        offset, log_scale, own, across = jnp.split(outputs, [channels, 2 * channels, (2 + taps) * channels])
+        from_own_plane = (own.reshape(taps, channels, pixels) * near.differences).sum(axis=0)
+        centre = 0.5 * offset * near.spread + 0.15 * from_own_plane
+        from_plane_before = (across.reshape(taps, channels - 1, pixels) * near.differences[:, :-1]).sum(axis=0)
+        return centre + 0.04 * jnp.pad(from_plane_before, ((1, 0), (0, 0))), log_scale
+
+
+class Feedback(nn.Module):
+    """Makes a first guess at each pixel, and tells the stream how wrong it was at the nearest earlier ones."""
+
+    exact: Arithmetic  # for the guess
+    arithmetic: Arithmetic
+
+    @nn.compact
+    def __call__(self, x: Array, grid: Grid, near: Neighbourhood) -> tuple[Array, tuple[Planes, Planes]]:
+        centre, log_scale = guess = Filter(self.exact, name="guess")(normalized(x), near)
+
+        def errors(colours: Colours) -> Array:
+            error = lax.optimization_barrier((near.residual(colours) - centre) / scale_of(near, log_scale))
+            return jnp.stack([soft_clip(error), log_size(error)])
+
+        told = joined([*grid.around(errors, NEIGHBOURS[:8]), soft_clip(centre / near.spread), log_scale])
+        return x + Dense(len(x), self.arithmetic, 0.3, use_bias=False, name="tell")(told), guess
+
+
+def scale_of(near: Neighbourhood, log_scale: Planes) -> Planes:
+    return near.spread * jnp.exp(log_scale) + 0.05
