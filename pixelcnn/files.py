@@ -44,7 +44,7 @@ def plainly_named(folder: epath.Path) -> Iterator[epath.Path]:
     if is_remote(folder):
         yield folder
         return
-    with tempfile.TemporaryDirectory(prefix="pixelcnn-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="pixelcnn-", ignore_cleanup_errors=True) as scratch:
         os.symlink(folder, link := os.path.join(scratch, "folder"))
         yield epath.Path(link)
 
