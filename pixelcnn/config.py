@@ -84,7 +84,7 @@ class Settings:
     prediction: str = _defining(
         "direct", "see and predict pixels as they are, or relative to their neighbours", choices=("direct", "relative")
     )
-    n_bits: int = _defining(8, "bits of each colour; 8-bit data loses its low bits", low=1, high=8)
+    n_bits: int = _defining(8, "bits of each colour; deeper data loses its low bits", low=1, high=16)
     class_conditional: bool = _defining(False, "give the model each image's label")
     precision: str = _defining("fp32", "the convolutions' arithmetic", choices=(*PRECISIONS, "highest"))
 
@@ -114,6 +114,8 @@ class Settings:
     init_from: str | None = _defining(None, "a run directory, model file or packaged model to fine-tune")
 
     dataset: str = _defining("cifar10", "cifar10, photos, another tfds name, or a path")
+    test_dataset: str | None = _defining(None, "data that is the test split, whole")
+    validation_dataset: str | None = _defining(None, "data that is the validation split, whole")
     data_dir: str | None = _free(None, "where tfds keeps its data; unset: its own default")
     image_size: int | None = _defining(None, "resize and centre-crop image files to this", low=1, high=MAX_IMAGE_SIDE)
     flip: bool = _defining(False, "mirror half of the training images")
