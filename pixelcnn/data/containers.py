@@ -69,7 +69,10 @@ def npy(entry: Entry) -> Array:
     def rows(indices: np.ndarray) -> np.ndarray:
         # A new mapping for each read, so that the pages already seen do not pile up in this process.
         with entry.reading(kind):
-            return np.asarray(np.lib.format.open_memmap(str(entry), mode="r")[indices])
+            mapped = np.lib.format.open_memmap(str(entry), mode="r")
+            if (mapped.shape, mapped.dtype) != (shape, dtype):
+                raise UserError(f"{entry} changed while it was read: run the command again")
+            return np.asarray(mapped[indices])
 
     return Array(shape, dtype, rows, mapped=True)
 

@@ -62,7 +62,11 @@ def read(
         one, entries = functools.partial(_decode, channels=channels, image_size=image_size), fetch(indices.tolist())
         threads = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
         with warnings.catch_warnings(action="ignore"), threads:
-            return np.stack([*(threads.map if threaded else map)(one, entries)])
+            images = [*(threads.map if threaded else map)(one, entries)]
+        for index, image in zip(indices, images, strict=True):
+            if image.shape[:2] != tuple(sizes[index]):
+                raise UserError(f"{names[index]} changed its size while the data was read: run the command again")
+        return np.stack(images)
 
     rows, columns = sizes.min(axis=0).tolist()
     mixed = sizes if (sizes != sizes[0]).any() else None

@@ -1,6 +1,7 @@
 """`pixelcnn prepare`: from any data set to its prepared form."""
 
 import dataclasses
+import os
 from pathlib import Path
 
 import filelock
@@ -8,11 +9,12 @@ import filelock
 from pixelcnn import console
 from pixelcnn.config import Settings
 from pixelcnn.data import prepared
-from pixelcnn.data.dataset import Dataset, open_source, prepared_name, require_size
+from pixelcnn.data.dataset import Dataset, files_of, open_source, prepared_name, require_size
 from pixelcnn.errors import UserError
 
 
 def prepare(dataset: str, destination: str, data_dir: str | None = None, image_size: int | None = None) -> None:
+    before = _states(dataset)
     source, folder = open_source(dataset, data_dir, image_size, n_bits=None), Path(destination).expanduser()
     require_size(source.train, image_size, dataset)
     for split in source.splits.values():
@@ -27,12 +29,19 @@ def prepare(dataset: str, destination: str, data_dir: str | None = None, image_s
         lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
     except filelock.Timeout:
         raise UserError(f"another `pixelcnn prepare` is writing {folder}") from None
-    with lock:
-        prepared.require_free(folder)
+    with lock, prepared.attempt(folder):
         written = prepared.write_arrays(source, folder)
+        if changed := before ^ _states(dataset):
+            raise UserError(f"{min(changed)[0]} changed while {dataset} was read: run the command again")
         console.say("Hashing the images, so that no run has to...")
         facts = Dataset.of(dataclasses.replace(written, facts=None), settings).facts
         name = prepared_name(
             facts["hash"], facts["train_examples"], facts["validation_examples"], written.train.shape[2]
         )
         prepared.finish(written, facts | {"prepared": name}, folder)
+
+
+def _states(dataset: str) -> set[tuple[str, int, int, int, int]]:
+    """What writing, replacing, adding or removing any of the data's files would change."""
+    found = ((path, os.stat(path)) for path in files_of(dataset) if os.path.exists(path))
+    return {(path, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for path, x in found}

@@ -1,15 +1,18 @@
 """The memory-mapped form that `pixelcnn prepare` writes. docs/formats.md describes it."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import math
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
 import numpy as np
+from rich import filesize
 
 from pixelcnn import console, files
 from pixelcnn.data import arrays, containers
@@ -80,14 +83,32 @@ def require_free(folder: Path) -> None:
         raise UserError(f"{folder} is not an empty folder: choose another")
 
 
+@contextlib.contextmanager
+def attempt(folder: Path) -> Iterator[None]:
+    """Marks the folder as unfinished. The arrays of a failed attempt are removed, since they may fill the disk."""
+
+    def remove_arrays() -> None:
+        for name in ("train", "validation", "test"):
+            for suffix in ("", "_labels", "_names"):
+                (folder / f"{name}{suffix}.npy").unlink(missing_ok=True)
+
+    require_free(folder)
+    remove_arrays()
+    files.write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "complete": False})
+    try:
+        yield
+    except Exception as error:
+        remove_arrays()
+        if isinstance(error, OSError):
+            raise UserError(f"cannot write {folder}: {error.strerror or error}") from error
+        raise
+
+
 def write_arrays(source: Source, folder: Path) -> Source:
     """Gives the source as the new files hold it. Nothing opens the folder until `finish` has been called."""
-    files.write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "complete": False})
-    for name in source.splits:
-        (folder / f"{name}.npy").unlink(missing_ok=True)
     needed = sum(len(split) * math.prod(split.shape) for split in source.splits.values())
     if needed > (free := shutil.disk_usage(folder).free):
-        raise UserError(f"the images take {needed / 1e9:,.1f} GB, and {folder} has {free / 1e9:,.1f} GB free")
+        raise UserError(f"the images take {filesize.decimal(needed)}, and {folder} has {filesize.decimal(free)} free")
     with console.progress("preparing images", sum(map(len, source.splits.values()))) as advance:
         for name, split in source.splits.items():
             _write_images(split, folder / f"{name}.npy", advance)

@@ -1,5 +1,8 @@
 import dataclasses
+import errno
+import hashlib
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -76,6 +79,66 @@ def test_an_interrupted_one_is_not_read_and_is_done_again(cli, tiny_data, tmp_pa
         open_source(str(tmp_path))
     assert cli("prepare", tiny_data, tmp_path).status == 0
     assert len(open_source(str(tmp_path)).test) == 11
+
+
+def _resize_one(root):
+    Image.new("RGB", (5, 4)).save(root / "pictures/cat/00003.png")
+
+
+@pytest.mark.parametrize(
+    ("source", "change", "words"),
+    [
+        ("x.npy", lambda root: np.save(root / "x.npy", 255 - IMAGES[:, :2]), "x.npy changed"),
+        ("x.npy", lambda root: np.save(root / "x.npy", np.tile(IMAGES[:, :2], (1, 2, 1, 1))), "x.npy changed"),
+        ("pictures", _resize_one, "cat/00003.png changed its size"),
+        ("pictures", lambda root: Image.new("RGB", (3, 3)).save(root / "pictures/cat/00003.png"), "00003.png changed"),
+        ("pictures", lambda root: Image.new("RGB", (3, 3)).save(root / "pictures/cat/new.png"), "new.png changed"),
+    ],
+)
+def test_a_source_that_changes_midway_is_named_and_nothing_is_marked_whole(
+    source, change, words, cli, tmp_path, monkeypatch
+):
+    np.save(tmp_path / "x.npy", IMAGES[:, :2])
+    save_folder(tmp_path / "pictures", {"cat": IMAGES})
+    write = prepared._write_images
+    monkeypatch.setattr(prepared, "_write_images", lambda *arguments: (change(tmp_path), write(*arguments)))
+    cli("prepare", tmp_path / source, tmp_path / "new").assert_refused(words)
+    with pytest.raises(UserError, match="did not finish"):
+        open_source(str(tmp_path / "new"))
+
+
+def test_the_stored_hash_is_that_of_the_stored_pixels(cli, tiny_data, tmp_path):
+    assert cli("prepare", tiny_data, tmp_path).status == 0
+    expected = hashlib.sha256(b"(11, 8, 8, 3)" + np.load(tmp_path / "test.npy").tobytes()).hexdigest()
+    assert json.loads((tmp_path / "prepared.json").read_text())["facts"]["test_hash"] == expected
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_the_same_command_works_after_it_filled_the_disk(killed, cli, tiny_data, tmp_path, monkeypatch):
+    def fill(split, path, advance):
+        path.write_bytes(b"all the room")
+        raise KeyboardInterrupt if killed else OSError(errno.ENOSPC, "No space left on device")
+
+    def write_if_there_is_room(path, value, write=prepared.files.write_json):
+        if (tmp_path / "train.npy").exists() and (tmp_path / "train.npy").read_bytes() == b"all the room":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, value)
+
+    monkeypatch.setattr(prepared.files, "write_json", write_if_there_is_room)
+    with monkeypatch.context() as patch:
+        patch.setattr(prepared, "_write_images", fill)
+        result = cli("prepare", tiny_data, tmp_path)
+    if not killed:
+        result.assert_refused(f"cannot write {tmp_path}: No space left")
+    assert (tmp_path / "train.npy").exists() == killed
+    assert cli("prepare", tiny_data, tmp_path).status == 0
+    assert len(open_source(str(tmp_path)).train) == 40
+
+
+def test_too_little_room_is_stated_in_a_fitting_unit(cli, tiny_data, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=700)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    cli("prepare", tiny_data, tmp_path).assert_refused("take 9.8 kB", "has 700 bytes free")  # 51 images of 8x8x3
 
 
 def test_it_replaces_nothing(cli, folder, tiny_data):
