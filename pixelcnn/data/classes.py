@@ -1,5 +1,6 @@
 """The one rule by which every command matches the user's classes to a model's."""
 
+import unicodedata
 from collections.abc import Sequence
 
 from pixelcnn import console
@@ -29,4 +30,4 @@ def match(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
 
 
 def _plain(name: str) -> str:
-    return name.lstrip("0") or "0" if name.isdecimal() else name
+    return name.lstrip("0") or "0" if name.isdecimal() else unicodedata.normalize("NFC", name)

@@ -1,68 +1,25 @@
-"""Opens whatever `dataset` names, and divides it into splits."""
+"""The splits of a run, and what it records about them."""
 
 import dataclasses
 import functools
 import hashlib
-import os
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import psutil
 
-from pixelcnn import console, files
+from pixelcnn import console
 from pixelcnn.config import Settings
-from pixelcnn.data import depth, layouts, photos, tfds
-from pixelcnn.data.source import READER_VERSION, Request, Source
+from pixelcnn.data import outright
+from pixelcnn.data.opening import READER_VERSION, files_of, is_path, open_source
+from pixelcnn.data.source import Source
 from pixelcnn.data.split import Split
 from pixelcnn.errors import UserError
 
+__all__ = ["Dataset", "files_of", "is_path", "open_source"]
+
 TEST_SHARE = 10  # data with no test split gives up one image in this many
-
-
-def is_path(dataset: str) -> bool:
-    """Whether this names a file or folder. `./photos` does, and `photos` does not."""
-    if dataset in ("cifar10", "photos"):
-        return False
-    return os.path.exists(dataset) or not re.fullmatch(r"\w+(/\w+)?(:[\d.*]+)?", dataset)
-
-
-def files_of(dataset: str) -> list[str]:
-    """The user's files that opening this data set would read."""
-    return layouts.files_of(Request.of(dataset).path) if is_path(dataset) else []
-
-
-def open_source(
-    dataset: str,
-    data_dir: str | None = None,
-    image_size: int | None = None,
-    version: int = READER_VERSION,
-    n_bits: int | None = 8,
-) -> Source:
-    """Says what was understood. `n_bits` is the model's, if there is one.
-
-    `image_size` applies to image files, and to a tfds data set whose images are not one square size.
-    """
-    if not is_path(dataset):
-        if os.path.exists(dataset):
-            console.warn(f"{dataset} is the built-in data set; for your folder of that name, write ./{dataset}")
-        source = photos.read() if dataset == "photos" else tfds.read(dataset, data_dir, version, image_size)
-    elif files.is_remote(dataset):
-        raise UserError(f"dataset {dataset} must be a local path; for tfds data in a bucket, use --data_dir")
-    else:
-        source = layouts.read(Request.of(dataset, image_size, version))
-    values = source.values or depth.values_in([*source.splits.values()][::-1])
-    source = dataclasses.replace(source, values=values)
-    console.say(f"Read {dataset} as {source}.")
-    if version > 1:
-        depth.require_full_depth(values, source.file_kinds.get("16-bit", 0), dataset)
-    if n_bits is None:
-        return source
-    dropped = depth.bits_to_drop(values[-1], n_bits, dataset)
-    depth.warn_if_unsuited(values, n_bits, dropped, source.file_kinds.get("jpeg", 0), dataset)
-    splits: Any = {name: dataclasses.replace(split, dropped_bits=dropped) for name, split in source.splits.items()}
-    return dataclasses.replace(source, **splits)
 
 
 def require_size(images: Split, image_size: int | None, dataset: str) -> None:
@@ -91,7 +48,11 @@ class Dataset:
 
     @classmethod
     def open(
-        cls, settings: Settings, channels: int | None = None, recorded: Mapping[str, Any] | None = None
+        cls,
+        settings: Settings,
+        channels: int | None = None,
+        recorded: Mapping[str, Any] | None = None,
+        dropped_bits: int | None = None,
     ) -> "Dataset":
         """The splits depend on neither the seed nor the machine.
 
@@ -99,10 +60,10 @@ class Dataset:
             settings: the run's.
             channels: a given model's.
             recorded: the facts of a run that has begun. The data is read in the way that it was then.
+            dropped_bits: the low bits that the values lose, if that is settled.
         """
         version = recorded.get("reader_version", 1) if recorded else READER_VERSION
-        source = open_source(settings.dataset, settings.data_dir, settings.image_size, version, settings.n_bits)
-        data = cls.of(source, settings, channels)
+        data = cls.of(outright.open_splits(settings, version, dropped_bits), settings, channels)
         return dataclasses.replace(data, reader_version=version, known=(*data.known, recorded or {}))
 
     @classmethod
@@ -111,6 +72,14 @@ class Dataset:
         channels = channels or train.shape[2]
         require_size(train, settings.image_size, name)
         side = _require_crops_fit(train, settings.crop_size, name)
+        if settings.class_conditional and test and test.labels is None and train.labels is not None:
+            if settings.test_dataset or not validation or validation.labels is None:
+                raise UserError(
+                    f"class_conditional needs a label for every image, and the test images of "
+                    f"{settings.test_dataset or name} have none, or -1: name labelled ones with --test_dataset"
+                )
+            console.say(f"The test split of {name} has no labels, so its validation split serves as one.")
+            validation, test = None, validation
         if test is None:
             if len(train) < 2:
                 raise UserError(f"{name} has one image: training needs another to test on")
@@ -129,23 +98,26 @@ class Dataset:
             validation = None
         for title, split in (("test", test), ("validation", validation)):
             if split and (split.shape[2] != train.shape[2] if side else split.shape != train.shape):
-                raise UserError(f"{name} has {train.shape} training images but {split.shape} {title} images")
+                other = getattr(settings, f"{title}_dataset") or "it"
+                raise UserError(
+                    f"{name} has {train.shape} training images, but {other} has {split.shape} {title} images"
+                )
             if split and settings.class_conditional and (train.labels is None or split.labels is None):
                 raise UserError(f"class_conditional needs a label for every image, and {name} lacks them")
         shape = (*(train.shape[:2] if train.is_ordinary else (side, side)), channels)
         data = cls(train, validation, test, source.classes, shape)  # type: ignore[arg-type]
-        if source.facts:
+        if source.facts and (source.test is None or test is source.test):
             prepared = prepared_name(source.facts["hash"], len(train), len(validation or ()), channels)
             data = dataclasses.replace(data, prepared=prepared, known=(source.facts,))
         return data._map(lambda split: split.with_channels(channels))
 
     @classmethod
     def as_recorded(cls, settings: Settings, facts: Mapping[str, Any]) -> "Dataset":
-        return cls.open(settings, facts["image_shape"][2], facts)
+        return cls.open(settings, facts["image_shape"][2], facts, facts.get("dropped_bits"))
 
     def in_memory(self) -> "Dataset":
         unmapped = [split for split in (self.train, self.validation, self.test) if split and not split.mapped]
-        needed = sum(int(split.each_size().prod(axis=1).sum()) * split.shape[2] for split in unmapped)
+        needed = sum(split.nbytes for split in unmapped)
         if needed > (memory := psutil.virtual_memory().total) * 0.8:
             raise UserError(
                 f"the images take {needed / 2**30:,.1f} GiB, and this machine has {memory / 2**30:,.1f}: "

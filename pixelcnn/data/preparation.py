@@ -17,9 +17,6 @@ def prepare(dataset: str, destination: str, data_dir: str | None = None, image_s
     before = _states(dataset)
     source, folder = open_source(dataset, data_dir, image_size, n_bits=None), Path(destination).expanduser()
     require_size(source.train, image_size, dataset)
-    for split in source.splits.values():
-        if split.sizes is not None:
-            split.require_ordinary(dataset, "pass --image_size=N to resize and crop them all")
     # Any image holds a crop of one pixel, so no size is refused.
     settings = Settings(dataset=dataset, crop_size=1)
     Dataset.of(source, settings)  # what cannot be trained on is refused before the work

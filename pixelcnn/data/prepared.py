@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -15,19 +14,24 @@ import numpy as np
 from rich import filesize
 
 from pixelcnn import console, files
-from pixelcnn.data import arrays, containers
 from pixelcnn.data.entries import MANIFEST, on_disk
-from pixelcnn.data.source import Request, Source
-from pixelcnn.data.split import Split, as_labels
+from pixelcnn.data.readers import numpy_files, pixels
+from pixelcnn.data.readers.stored import Array
+from pixelcnn.data.source import SPLITS, Source
+from pixelcnn.data.split import Images, Split, as_labels
 from pixelcnn.errors import UserError, brief, require_format
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class _Part(msgspec.Struct):
+    """Version 1 has neither `dtype` nor `has_sizes`."""
+
     shape: tuple[int, int, int, int]
     has_labels: bool
     has_names: bool
+    dtype: Literal["uint8", "uint16"] = "uint8"
+    has_sizes: bool = False
 
 
 class _Facts(TypedDict):
@@ -41,7 +45,7 @@ class _Facts(TypedDict):
 class _Manifest(msgspec.Struct):
     splits: dict[Literal["train", "validation", "test"], _Part]
     classes: list[str]
-    values: Annotated[list[Annotated[int, msgspec.Meta(ge=0, le=255)]], msgspec.Meta(min_length=1)]
+    values: Annotated[list[Annotated[int, msgspec.Meta(ge=0, le=65535)]], msgspec.Meta(min_length=1)]
     file_kinds: dict[str, int]
     facts: _Facts
 
@@ -54,24 +58,41 @@ def read(folder: Path) -> Source:
     try:
         manifest = msgspec.convert(content, _Manifest)
         splits = {str(name): _split(folder, name, part) for name, part in manifest.splits.items()}
-        source = Source.of(splits, manifest.classes, manifest.file_kinds)
+        source = Source.of({"train": splits["train"]} | splits, manifest.classes, file_kinds=manifest.file_kinds)
     except (msgspec.ValidationError, KeyError) as error:
         raise UserError(f"{folder / MANIFEST} is damaged ({brief(error)}): prepare the data again") from error
     return dataclasses.replace(source, layout="prepared data", values=manifest.values, facts=manifest.facts)
 
 
 def _split(folder: Path, name: str, part: _Part) -> Split:
-    def array(suffix: str, shape: tuple[int, ...]) -> containers.Array:
+    def array(suffix: str, shape: tuple[int, ...], dtype: str | None = None) -> Array:
         [entry] = on_disk(folder, [f"{name}{suffix}.npy"])
-        if (found := containers.npy(entry)).shape != shape:
+        if (found := numpy_files.npy(entry)).shape != shape:
             raise UserError(f"{entry} has shape {found.shape}, not {shape}: prepare the data again")
+        if dtype and found.dtype != dtype:
+            raise UserError(f"{entry} holds {found.dtype}, not {dtype}: prepare the data again")
         return found
 
     count, where = part.shape[0], f"{folder}/{name}.npy"
-    images = arrays.as_images(array("", part.shape), where, Request(folder, axes="nhwc"))
+    if part.has_sizes:
+        sizes = array("_sizes", (count, 2), "int64").whole()
+        starts = np.cumsum([0, *sizes.prod(axis=1) * part.shape[3]])
+        images = _of_several_sizes(array("", (int(starts[-1]),), part.dtype), starts, sizes, part)
+    else:
+        images = pixels.as_images(array("", part.shape, part.dtype), where, "nhwc")
     labels = as_labels(array("_labels", (count,)).whole(), count, where) if part.has_labels else None
     names = np.load(folder / f"{name}_names.npy", "r") if part.has_names and array("_names", (count,)) else None
     return dataclasses.replace(images, labels=labels, names=names)
+
+
+def _of_several_sizes(values: Array, starts: np.ndarray, sizes: np.ndarray, part: _Part) -> Split:
+    """The images' values lie one after another. Each is a view of the file, so a crop reads only its own rows."""
+
+    def read(indices: np.ndarray) -> Images:
+        each = [values.rows(slice(starts[i], starts[i + 1])).reshape(*sizes[i], -1) for i in indices]
+        return each[0][None] if len(each) == 1 else np.stack(each)
+
+    return Split(read, part.shape[1:], np.arange(len(sizes)), sizes=sizes, dtype=np.dtype(part.dtype).type)
 
 
 def require_free(folder: Path) -> None:
@@ -88,8 +109,8 @@ def attempt(folder: Path) -> Iterator[None]:
     """Marks the folder as unfinished. The arrays of a failed attempt are removed, since they may fill the disk."""
 
     def remove_arrays() -> None:
-        for name in ("train", "validation", "test"):
-            for suffix in ("", "_labels", "_names"):
+        for name in SPLITS:
+            for suffix in ("", "_labels", "_names", "_sizes"):
                 (folder / f"{name}{suffix}.npy").unlink(missing_ok=True)
 
     require_free(folder)
@@ -106,18 +127,21 @@ def attempt(folder: Path) -> Iterator[None]:
 
 def write_arrays(source: Source, folder: Path) -> Source:
     """Gives the source as the new files hold it. Nothing opens the folder until `finish` has been called."""
-    needed = sum(len(split) * math.prod(split.shape) for split in source.splits.values())
+    needed = sum(split.nbytes for split in source.splits.values())
     if needed > (free := shutil.disk_usage(folder).free):
         raise UserError(f"the images take {filesize.decimal(needed)}, and {folder} has {filesize.decimal(free)} free")
     with console.progress("preparing images", sum(map(len, source.splits.values()))) as advance:
         for name, split in source.splits.items():
             _write_images(split, folder / f"{name}.npy", advance)
             names = split.names is not None and np.array([os.fsencode(split.name(i)) for i in range(len(split))])
-            for suffix, array in (("labels", split.labels), ("names", names)):
+            sizes = split.sizes is not None and split.each_size().astype(np.int64)
+            for suffix, array in (("labels", split.labels), ("names", names), ("sizes", sizes)):
                 if isinstance(array, np.ndarray):
                     with files.replacing(folder / f"{name}_{suffix}.npy") as file:
                         np.save(file, array)
-    return dataclasses.replace(source, **{name: _split(folder, name, _part(x)) for name, x in source.splits.items()})  # type: ignore[arg-type]
+    return dataclasses.replace(
+        source, splits={name: _split(folder, name, _part(x)) for name, x in source.splits.items()}
+    )
 
 
 def finish(source: Source, facts: Any, folder: Path) -> None:
@@ -130,12 +154,15 @@ def finish(source: Source, facts: Any, folder: Path) -> None:
 
 
 def _part(split: Split) -> _Part:
-    return _Part((len(split), *split.shape), split.labels is not None, split.names is not None)
+    shape, dtype = (len(split), *split.shape), np.dtype(split.dtype).name
+    return _Part(shape, split.labels is not None, split.names is not None, dtype, split.sizes is not None)  # type: ignore[arg-type]
 
 
 def _write_images(split: Split, path: Path, advance: Any) -> None:
     """One thread writes each chunk while the next is decoded."""
-    header = {"descr": "|u1", "fortran_order": False, "shape": (len(split), *split.shape)}
+    dtype = np.dtype(split.dtype)
+    shape = (len(split), *split.shape) if split.sizes is None else (split.nbytes // dtype.itemsize,)
+    header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
     with path.open("wb") as file, concurrent.futures.ThreadPoolExecutor(1) as writer:
         writing: concurrent.futures.Future[Any] = writer.submit(np.lib.format.write_array_header_1_0, file, header)
         for chunk in split.chunks():

@@ -1,105 +1,124 @@
-"""A data set as a reader found it, and the rules that all readers share for naming its splits."""
+"""What a reader is asked for, and the data set as it found it."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pixelcnn import console
 from pixelcnn.data.split import Split
-from pixelcnn.errors import UserError
 
-READER_VERSION = 2
-"""Recorded with each run. Release 1.0's readers (version 1) passed over some splits and labels that are read now,
-and its runs must go on getting the data that they began with."""
-
-SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "test": ("test", "testing"),
-    "validation": ("val", "valid", "validation"),
-}
-"""What people call each split, in any letter case."""
+SPLITS = ("train", "validation", "test")
+_AXES = ("nchw", "nhwc", "hwcn")
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What to read, and how. `array` and `axes` are the user's answers where a file is ambiguous."""
+    """What to read, and how.
+
+    Attributes:
+        part: the array, Parquet column or folder that the user chose.
+        axes: the order of an array's axes, if the user gave it.
+        whole: whether all of the images are one set, whatever their names say.
+        without: parts that the user gave as another split.
+        deep: whether 16-bit picture files keep every bit. With None, they do if all of them can.
+        say: where remarks go.
+    """
 
     path: Path
     image_size: int | None = None
-    version: int = READER_VERSION
-    array: str | None = None
+    part: str | None = None
     axes: str | None = None
+    whole: bool = False
+    without: tuple[str, ...] = ()
+    deep: bool | None = False
+    say: Callable[[str], None] = console.say
 
     @classmethod
-    def of(cls, dataset: str, image_size: int | None = None, version: int = READER_VERSION) -> "Request":
-        """From PATH, PATH::ARRAY, PATH::nchw or PATH::ARRAY::nchw."""
+    def of(cls, dataset: str, **how: Any) -> "Request":
+        """From PATH, which may be followed by ::PART, and then by ::whole and an order of axes such as ::nchw."""
         path, *hints = [dataset] if Path(dataset).expanduser().exists() else dataset.split("::")
-        axes = hints.pop().lower() if hints and hints[-1].lower() in ("nchw", "nhwc") else None
-        return cls(Path(path).expanduser(), image_size, version, "::".join(hints) or None, axes)
+        while hints and (hint := hints[-1].lower()) in (*_AXES, "whole"):
+            how |= {"whole": True} if hint == "whole" else {"axes": hint}
+            hints.pop()
+        return cls(Path(path).expanduser(), part="::".join(hints) or None, **how)
+
+    def warn(self, message: str) -> None:
+        self.say(f"warning: {message}")
+
+    def say_left_out(self, names: Iterable[str], why: str = "") -> None:
+        if names := sorted(set(names)):
+            self.say(f"Left out of {self.path}{why}: {some_of(names)}.")
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """`train` is all of the data where it has no splits. A label is a position in `classes`.
+    """Data with no splits is all under "train". A label is a position in `classes`.
 
     Attributes:
         file_kinds: how many of the images came from "jpeg" and from "16-bit" files.
-        values: those of `depth.values_in`, once they are known.
+        deep_files: the images of those 16-bit files.
+        unused: files that may hold splits or labels, and were not read.
+        values: the pixel values that occur, once `depth.surveyed` has found them.
         facts: for prepared data, the `Dataset.facts` that were worked out then.
     """
 
-    train: Split
-    test: Split | None = None
+    splits: Mapping[str, Split]
     classes: tuple[str, ...] = ()
-    validation: Split | None = None
     file_kinds: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    deep_files: Split | None = None
     layout: str = "arrays"
+    unused: Sequence[str] = ()
     values: list[int] = dataclasses.field(default_factory=list)
     facts: Mapping[str, Any] | None = None
 
     @classmethod
-    def of(
-        cls, splits: Mapping[str, Split], classes: Sequence[str] | None = None, kinds: Mapping[str, int] | None = None
-    ) -> "Source":
-        """From the splits that `choose_splits` named. Without `classes`, each label is its own name."""
+    def of(cls, splits: Mapping[str, Split], classes: Sequence[str] | None = None, **others: Any) -> "Source":
+        """Without `classes`, each label is its own name."""
         count = max((int(split.labels.max()) + 1 for split in splits.values() if split.labels is not None), default=0)
         classes = [*map(str, range(count))] if classes is None or len(classes) < count else classes
-        return cls(splits["train"], splits.get("test"), tuple(classes), splits.get("validation"), kinds or {})
+        return cls({name: splits[name] for name in SPLITS if name in splits}, tuple(classes), **others)
 
     @property
-    def splits(self) -> dict[str, Split]:
-        return {name: split for name in ("train", "validation", "test") if (split := getattr(self, name))}
+    def train(self) -> Split:
+        return self.splits["train"]
+
+    @property
+    def validation(self) -> Split | None:
+        return self.splits.get("validation")
+
+    @property
+    def test(self) -> Split | None:
+        return self.splits.get("test")
+
+    def map(self, change: Callable[[Split], Split]) -> "Source":
+        return dataclasses.replace(self, splits={name: change(split) for name, split in self.splits.items()})
+
+    def merged(self) -> "Source":
+        """All of the images, as data with no splits."""
+        whole = Split.joined([*self.splits.values()], [f"the {name} split" for name in self.splits])
+        return dataclasses.replace(self, splits={"train": whole}, facts=None)
+
+    def settled(self, request: Request) -> "Source":
+        """With a training split, and with a test split if any can serve as one."""
+        if "train" not in self.splits:  # there is nothing to hold apart from, so one split is all of the data
+            *others, kept = self.splits
+            request.say_left_out(f"its {name} split" for name in others)
+            return dataclasses.replace(self, splits={"train": self.splits[kept]})
+        if self.validation and not self.test:
+            request.say(f"{request.path} has no test split, so its validation split serves as one.")
+            return dataclasses.replace(self, splits={"train": self.train, "test": self.validation})
+        return self
 
     def __str__(self) -> str:
         counts = ", ".join(f"{len(split):,} {name}" for name, split in self.splits.items())
-        counts = counts if len(self.splits) > 1 else f"no splits, {len(self.train):,}"
+        counts = counts if len(self.splits) > 1 else f"no splits, {sum(map(len, self.splits.values())):,}"
         shapes = {"x".join(map(str, x.shape)) if x.sizes is None else "several sizes" for x in self.splits.values()}
+        unused = f"; not used, though it may hold splits or labels: {some_of(self.unused, 3)}" if self.unused else ""
         return (
             f"{self.layout}: {counts} images of {' and '.join(sorted(shapes))}; "
-            f"{len(self.classes) or 'no'} classes; values {self.values[0]} to {self.values[-1]}"
+            f"{len(self.classes) or 'no'} classes; values {self.values[0]} to {self.values[-1]}{unused}"
         )
-
-
-def split_named(name: str) -> str | None:
-    return next((split for split, names in SPLIT_NAMES.items() if name.lower() in names), None)
-
-
-def choose_splits(found: Mapping[str, str], source: object) -> dict[str, str]:
-    """Which part of the data serves as each split. `found` gives the parts by the split that they are named for."""
-    if not found:
-        raise UserError(f"{source} has no split named {' or '.join(SPLIT_NAMES)}")
-    if "train" not in found:  # there is nothing to hold apart from, so the part is all of the data
-        return {"train": found.get("test") or found["validation"]}
-    if "test" not in found and "validation" in found:
-        console.say(f"{source} has no test split, so {found['validation']} serves as one.")
-        return {"train": found["train"], "test": found["validation"]}
-    return dict(found)
-
-
-def say_left_out(names: Iterable[str], source: object) -> None:
-    if names := sorted(names):
-        console.say(f"Left out of {source}: {some_of(names)}.")
 
 
 def some_of(names: Sequence[str], most: int = 8) -> str:

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int, UInt8
+from jaxtyping import Int, UInt
 
 from pixelcnn import console
 from pixelcnn.config import MAX_IMAGE_SIDE, MAX_PIXELS
 from pixelcnn.errors import UserError
 
-Images = UInt8[np.ndarray, "count rows columns channels"]
+Images = UInt[np.ndarray, "count rows columns channels"]
+"""uint8; or uint16, for more than 8 bits."""
 
 MAX_CLASSES = 100_000
 _CHUNK_BYTES = 2**23
@@ -34,6 +35,7 @@ class Split:
         sizes: the rows and columns of each image of the source, if they differ.
         mapped: whether reading images in any order is quick.
         dropped_bits: how many low bits `images` takes off. The hashes are of the pixels as they are stored.
+        dtype: that of the images.
     """
 
     read: Callable[[np.ndarray], Images]
@@ -44,22 +46,25 @@ class Split:
     sizes: np.ndarray | None = None
     mapped: bool = True
     dropped_bits: int = 0
+    dtype: type[np.uint8 | np.uint16] = np.uint8
 
     @classmethod
-    def of(cls, images: Any, labels: Any = None, source: object = "the array") -> "Split":
-        """Checks an array of images that came from outside."""
+    def of(cls, images: Any, labels: Any = None, source: object = "the array", deep: bool = False) -> "Split":
+        """Checks an array of images that came from outside. Values may pass 255 if it is uint16, or with `deep`."""
         images = np.asarray(images)
         if not np.issubdtype(images.dtype, np.integer):
             raise UserError(
-                f"{source} holds {images.dtype} values, and pixels must be integers from 0 to 255; "
+                f"{source} holds {images.dtype} values, and pixels must be integers, from 0 to 255 at 8 bits; "
                 "for values from 0 to 1, use np.round(x * 255).astype(np.uint8)"
             )
         shape = image_shape(images.shape, source)
+        dtype = np.uint16 if images.dtype == np.uint16 or (deep and images.itemsize > 1) else np.uint8
         return cls(
-            lambda indices: as_pixels(images[indices], shape, source),
+            lambda indices: as_pixels(images[indices], shape, dtype, source),
             shape,
             np.arange(len(images)),
             None if labels is None else as_labels(labels, len(images), source),
+            dtype=dtype,
         )
 
     @classmethod
@@ -71,25 +76,34 @@ class Split:
         def read(indices: np.ndarray) -> Images:
             return images[indices[0]][None] if len(indices) == 1 else np.stack([images[i] for i in indices])
 
-        return cls(read, (rows, columns, images[0].shape[2]), np.arange(len(images)), sizes=sizes, **others)
+        shape = rows, columns, images[0].shape[2]
+        return cls(read, shape, np.arange(len(images)), sizes=sizes, dtype=images[0].dtype.type, **others)
 
     @classmethod
     def joined(cls, parts: Sequence["Split"], sources: Sequence[object]) -> "Split":
         """One after another. `sources` name them in a message."""
         first, starts = parts[0], np.cumsum([0, *map(len, parts)])
+        if len(parts) == 1:
+            return first
         for part, source in zip(parts, sources, strict=True):
             if part.shape != first.shape:
                 raise UserError(f"{source} has {part.shape} images, but {sources[0]} has {first.shape}")
+        dtype = np.result_type(*{part.dtype for part in parts}).type
+        sizes = None if all(x.sizes is None for x in parts) else np.concatenate([x.each_size() for x in parts])
 
         def read(indices: np.ndarray) -> Images:
-            images, owners = np.empty((len(indices), *first.shape), np.uint8), starts.searchsorted(indices, "right") - 1
+            size = first.shape[:2] if sizes is None else sizes[indices[0]]
+            images = np.empty((len(indices), *size, first.shape[2]), dtype)
+            owners = starts.searchsorted(indices, "right") - 1
             for owner in np.unique(owners):
                 images[owners == owner] = parts[owner][indices[owners == owner] - starts[owner]].images()
             return images
 
         labels = [part.labels for part in parts if part.labels is not None]
         numbers = np.concatenate(labels) if len(labels) == len(parts) else None
-        return cls(read, first.shape, np.arange(starts[-1]), numbers, mapped=all(part.mapped for part in parts))
+        names = None if first.names is None else [part.name(i) for part in parts for i in range(len(part))]
+        mapped = all(part.mapped for part in parts)
+        return cls(read, first.shape, np.arange(starts[-1]), numbers, names, sizes, mapped, dtype=dtype)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -109,11 +123,16 @@ class Split:
     def each_size(self) -> Int[np.ndarray, "count 2"]:
         return np.broadcast_to(self.shape[:2], (len(self), 2)) if self.sizes is None else self.sizes[self.indices]
 
+    @property
+    def nbytes(self) -> int:
+        return int(self.each_size().prod(axis=1).sum()) * self.shape[2] * np.dtype(self.dtype).itemsize
+
     def chunks(self, most_bytes: int = _CHUNK_BYTES) -> Iterator[Images]:
-        size = max(1, most_bytes // math.prod(self.shape)) if self.sizes is None else 1
+        each = math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        size = max(1, most_bytes // each) if self.sizes is None else 1
         return (self[start : start + size].images() for start in range(0, len(self), size))
 
-    def __iter__(self) -> Iterator[UInt8[np.ndarray, "rows columns channels"]]:
+    def __iter__(self) -> Iterator[UInt[np.ndarray, "rows columns channels"]]:
         return (image for chunk in self.chunks() for image in chunk)
 
     @property
@@ -143,7 +162,7 @@ class Split:
         if self.mapped:
             return self
         stored, done = dataclasses.replace(self, dropped_bits=0), 0
-        images: Any = np.empty((len(self), *self.shape), np.uint8) if self.sizes is None else [None] * len(self)
+        images: Any = np.empty((len(self), *self.shape), self.dtype) if self.sizes is None else [None] * len(self)
         with console.progress("reading images", len(self)) as advance:
             for chunk in stored.chunks():
                 images[done : done + len(chunk)] = chunk
@@ -152,7 +171,7 @@ class Split:
         names = None if self.names is None else [self.name(position) for position in range(len(self))]
         others: Any = {"labels": self.labels, "names": names, "dropped_bits": self.dropped_bits}
         if self.sizes is None:
-            return Split(images.__getitem__, self.shape, np.arange(len(self)), **others)
+            return Split(images.__getitem__, self.shape, np.arange(len(self)), dtype=self.dtype, **others)
         return Split.of_any_sizes(images, **others)
 
     def with_channels(self, channels: int) -> "Split":
@@ -205,10 +224,11 @@ def image_shape(shape: tuple[int, ...], source: object) -> tuple[int, int, int]:
     return shape[1], shape[2], shape[3] if len(shape) == 4 else 1
 
 
-def as_pixels(images: np.ndarray, shape: tuple[int, ...], source: object) -> Images:
-    if images.dtype != np.uint8 and images.size and not 0 <= images.min() <= images.max() <= 255:
-        raise UserError(f"{source} has values from {images.min()} to {images.max()}; pixels are 0 to 255")
-    return images.astype(np.uint8, copy=False).reshape(-1, *shape)
+def as_pixels(images: np.ndarray, shape: tuple[int, ...], dtype: type[np.uint8 | np.uint16], source: object) -> Images:
+    if images.dtype != dtype and images.size and not 0 <= images.min() <= images.max() <= np.iinfo(dtype).max:
+        limits = "0 to 255" if dtype == np.uint8 else "0 to 255, or to 65535 at 16 bits"
+        raise UserError(f"{source} has values from {images.min()} to {images.max()}; pixels are {limits}")
+    return images.astype(dtype, copy=False).reshape(-1, *shape)
 
 
 def as_labels(labels: Any, count: int, source: object) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from pixelcnn import console, files
 from pixelcnn.config import AS_TRAINED, MAX_SAMPLE_BYTES
-from pixelcnn.data import classes
+from pixelcnn.data import classes, depth
 from pixelcnn.data.dataset import Dataset, hold_out_test, open_source, require_size, warn_of_overlap
 from pixelcnn.data.source import some_of
 from pixelcnn.data.split import Split
@@ -31,7 +31,8 @@ def own_images(model: Description, split: str, data_dir: str | None = None) -> S
     key, found = ("test_hash", images.hash) if split == "test" and not model.classes else ("hash", data.hash)
     changed = facts.get(key, found) != found
     if changed:
-        console.warn(f"{settings.dataset} has changed since the model was trained, so this is not the run's score")
+        names = " or ".join(filter(None, (settings.dataset, settings.validation_dataset, settings.test_dataset)))
+        console.warn(f"{names} has changed since the model was trained, so this is not the run's score")
     # Release 1.0 did not count the overlap. Counting it now is quick for arrays, but would decode a whole folder.
     warn_of_overlap(data.facts if (changed or "test_in_train" not in facts) and images.names is None else facts)
     return _labelled(model, images, data.classes)
@@ -42,7 +43,9 @@ def other_images(
 ) -> Split:
     """A split of any data set, or all of one that has no splits."""
     size = model.settings.image_size if image_size == AS_TRAINED else image_size
-    source = open_source(dataset, data_dir or model.settings.data_dir, size, n_bits=model.settings.n_bits)
+    n_bits, data_dir = model.settings.n_bits, data_dir or model.settings.data_dir
+    dropped = depth.recorded_bits(n_bits, model.record["data"])
+    source = open_source(dataset, data_dir, size, n_bits=n_bits, dropped_bits=dropped)
     images = getattr(source, split)
     if images is None and split == "validation":
         raise UserError(f"{dataset} has no validation split apart from its test split")

@@ -1,8 +1,9 @@
+import io
 import shutil
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from pixelcnn import UserError
 from pixelcnn.config import Settings
@@ -145,7 +146,7 @@ def test_a_runs_samples_inside_the_folder_are_not_data(tmp_path):
 
 
 def test_pixels_that_decoding_changes_are_announced(tmp_path, capfd):
-    save(tmp_path / "deep.png", np.uint16([[0, 257]]))
+    save(tmp_path / "deep.png", np.uint16([[0, 65535]]))
     save(tmp_path / "clear.png", np.zeros((1, 2, 4), np.uint8))
     open_source(str(tmp_path))
     said = capfd.readouterr().err
@@ -181,3 +182,21 @@ def test_a_link_to_a_sibling_folder_is_read_only_for_runs_that_began_with_it(ver
     save_folder(tmp_path, {"cat": PICTURE[None], "dog": PICTURE[None]})
     (tmp_path / "best").symlink_to("cat")
     assert open_source(str(tmp_path), version=version).classes == classes
+
+
+def test_a_run_decodes_each_png_once(tmp_path, monkeypatch):
+    decoded, prepare = [], PngImagePlugin.PngImageFile.load_prepare
+    monkeypatch.setattr(PngImagePlugin.PngImageFile, "load_prepare", lambda x: decoded.append(x.fp.name) or prepare(x))
+    save_folder(tmp_path, {"train": smooth_images(9) // 2, "test": smooth_images(3, seed=1) // 2})
+    assert Dataset.open(Settings(dataset=str(tmp_path))).in_memory().facts["train_examples"] == 9
+    assert sorted(decoded) == sorted(map(str, tmp_path.rglob("*.png")))
+
+
+def test_a_pngs_rotation_is_applied_even_if_it_follows_the_pixels(tmp_path):
+    exif = Image.Exif()
+    exif[274] = 6
+    path = save(tmp_path / "a.png", np.rot90(PICTURE))
+    content, tag = path.read_bytes(), io.BytesIO()
+    PngImagePlugin.putchunk(tag, b"eXIf", exif.tobytes()[6:])
+    path.write_bytes(content[:-12] + tag.getvalue() + content[-12:])  # before the last chunk
+    np.testing.assert_array_equal(pixels(path)[0], PICTURE)

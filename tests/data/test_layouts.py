@@ -18,12 +18,13 @@ import pyarrow.parquet as pq
 import pytest
 import scipy.io
 from hypothesis import strategies as st
-from PIL import Image
 
 from pixelcnn import UserError
-from pixelcnn.data import containers
 from pixelcnn.data.dataset import open_source
 from pixelcnn.data.entries import Entry
+from pixelcnn.data.readers import cifar, numpy_files
+from pixelcnn.data.readers import idx as idx_reader
+from tests.data.layout_generator import png, put, tarred, written, zipped
 from tests.support import cifar_files, smooth_images
 
 IMAGES, LABELS = smooth_images(12, (32, 32, 3)), np.arange(12) % 10
@@ -31,18 +32,8 @@ PARTS = {"train": slice(8), "test": slice(8, 12)}
 PLANES = IMAGES.transpose(0, 3, 1, 2).reshape(12, -1)
 
 
-def written(write):
-    file = io.BytesIO()
-    write(file)
-    return file.getvalue()
-
-
 def npz(**arrays):
     return written(lambda file: np.savez_compressed(file, **arrays))
-
-
-def png(image):
-    return written(lambda file: Image.fromarray(image).save(file, "PNG"))
 
 
 def idx(array):
@@ -112,13 +103,6 @@ LAYOUTS = {
         | each_part("y_{}.npy", lambda part: written(lambda f: np.save(f, LABELS[part])))
     ),
 }
-
-
-def put(root, files):
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content)
-    return root
 
 
 def everything(source):
@@ -211,11 +195,11 @@ def in_memory(content):
 def test_the_idx_parser_gives_the_array_back_and_refuses_any_other_length(shape, cut, extra):
     array = np.arange(np.prod(shape, dtype=int)).astype(np.uint8).reshape(shape)
     content = idx(array)
-    found = containers.idx(in_memory(content))
+    found = idx_reader.load(in_memory(content))
     np.testing.assert_array_equal(found.rows(...), array)
     for other in {content[: cut % len(content)], content + extra} - {content}:
         with pytest.raises(UserError, match="here/file is not"):
-            containers.idx(in_memory(other))
+            idx_reader.load(in_memory(other))
 
 
 @hypothesis.given(st.integers(1, 2), st.integers(0, 4), st.integers(0, 3072))
@@ -224,10 +208,10 @@ def test_the_cifar_parser_takes_whole_records_only(label_bytes, count, spare):
     entry = in_memory(records.tobytes() + bytes(spare))
     if spare or not count:
         with pytest.raises(UserError, match="here/file is not"):
-            containers.cifar_binary(entry, label_bytes)
+            cifar.binary(entry, label_bytes)
         entry = in_memory(records.tobytes())
     if count:
-        found = containers.cifar_binary(entry, label_bytes)
+        found = cifar.binary(entry, label_bytes)
         np.testing.assert_equal([x.whole() for x in found.values()], [records[:, -3072:], records[:, -3073]])
 
 
@@ -236,7 +220,7 @@ def test_the_cifar_parser_takes_whole_records_only(label_bytes, count, spare):
 def test_a_large_array_gives_any_rows_in_any_order(tmp_path_factory, order, reads):
     path = put(tmp_path_factory.mktemp("stream"), {"x.npz": npz(image=IMAGES[:, :4, :5].copy(order))}) / "x.npz"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(containers, "_WHOLE_BYTES", 0)
+        patch.setattr(numpy_files, "_WHOLE_BYTES", 0)
         split = open_source(str(path)).train
         for rows in reads:
             np.testing.assert_array_equal(split[rows].images(), IMAGES[rows, :4, :5])
@@ -340,15 +324,6 @@ def test_a_plain_tar_that_is_cut_between_two_files_is_refused(tmp_path):
             open_source(str(put(tmp_path, {"cut.tar": path.read_bytes()[:length]}) / "cut.tar"))
 
 
-def zipped(files):
-    def write(file):
-        with zipfile.ZipFile(file, "w") as archive:
-            for name, content in files.items():
-                archive.writestr(name, content)
-
-    return written(write)
-
-
 @pytest.mark.parametrize(
     "files",
     [
@@ -375,9 +350,104 @@ def test_a_part_that_is_still_packed_is_named(tmp_path, capfd):
     assert f"Left out of {tmp_path}: part2.zip." in capfd.readouterr().err
 
 
-def test_matlab_counts_grey_images_along_its_last_axis(tmp_path):
-    scipy.io.savemat(tmp_path / "faces.mat", {"faces": IMAGES[:, :7, :5, 0].transpose(1, 2, 0)})
-    np.testing.assert_array_equal(open_source(str(tmp_path)).train.images(), IMAGES[:, :7, :5, :1])
+@pytest.mark.parametrize("last", [True, False])
+@pytest.mark.parametrize(
+    ("images", "labels", "is_clear"),
+    [
+        (IMAGES[:, :7, :7, 0], {}, True),
+        (IMAGES[:, :7, :5], {}, True),
+        (IMAGES[:, :7, :5, 0], {"y": LABELS}, True),
+        (IMAGES[:, :7, :5, 0], {}, False),
+        (IMAGES[:, :12, :12, 0], {"y": LABELS}, False),
+    ],
+)
+def test_matlabs_image_axis_is_told_by_its_marks_or_asked_for(images, labels, is_clear, last, tmp_path):
+    scipy.io.savemat(path := tmp_path / "faces.mat", {"faces": np.moveaxis(images, 0, -1) if last else images} | labels)
+    if not is_clear:
+        with pytest.raises(UserError, match=r"ambiguous shape.*::hwcn.*::nhwc"):
+            open_source(str(path))
+        path = f"{path}::{'hwcn' if last else 'nhwc'}"
+    np.testing.assert_array_equal(open_source(str(path)).train.images().squeeze(), images)
+
+
+@pytest.mark.parametrize(("axes", "rows"), [("nchw", PLANES), ("nhwc", IMAGES.reshape(12, -1))])
+@pytest.mark.parametrize("name", ["x.npz", "x.npy", "val_data.npz", "train_data_batch_1.npz"])
+def test_flat_rows_without_all_of_imagenets_marks_are_asked_about_and_keep_their_labels(name, axes, rows, tmp_path):
+    put(tmp_path, {name: npz(data=rows, labels=LABELS) if "npz" in name else written(lambda x: np.save(x, rows))})
+    with pytest.raises(UserError, match=r"ambiguous shape \(12, 3072\).*::nhwc.*::nchw"):
+        open_source(f"{tmp_path}/{name}")
+    found = open_source(f"{tmp_path}/{name}::{axes}").train
+    np.testing.assert_equal((found.images(), found.labels), (IMAGES, LABELS if "npz" in name else None))
+
+
+def test_a_lone_val_data_has_its_labels_shifted_only_if_it_is_imagenets(tmp_path):
+    for arrays in ({"data": PLANES, "labels": LABELS + 1}, {"data": IMAGES, "labels": LABELS}):
+        np.testing.assert_equal(
+            everything(open_source(str(put(tmp_path, {"val_data.npz": npz(**arrays)})))), (IMAGES, LABELS)
+        )
+
+
+@pytest.mark.parametrize("count", [5, 10])
+def test_imagenet_with_only_its_first_shards_gets_a_warning(count, tmp_path, capfd):
+    files = list(imagenet(".npz", npz).items())
+    open_source(str(put(tmp_path, dict([*files[:count], files[-1]]))))
+    assert ("warning: " + f"{tmp_path} has 5 of downsampled ImageNet's 10" in capfd.readouterr().err) == (count == 5)
+
+
+def test_emnists_images_are_set_upright(tmp_path):
+    grey = IMAGES[:, :, :, 0]
+    put(tmp_path, {"emnist-digits-test-images-idx3-ubyte": idx(grey.transpose(0, 2, 1))})
+    np.testing.assert_array_equal(open_source(str(tmp_path)).train.images()[..., 0], grey)
+
+
+def test_an_empty_parquet_shard_is_passed_over(tmp_path):
+    parts = slice(5), slice(0), slice(5, 12)
+    put(tmp_path, {f"train-0000{i}-of-00003.parquet": parquet(part) for i, part in enumerate(parts)})
+    np.testing.assert_equal(everything(open_source(str(tmp_path))), (IMAGES, LABELS))
+    with pytest.raises(UserError, match="no rows"):
+        open_source(f"{tmp_path}/train-00001-of-00003.parquet")
+
+
+@pytest.mark.parametrize(
+    "about", [[], {"info": {"features": [{"name": "label"}]}}, {"info": {"features": {"label": [{}]}}}]
+)
+def test_parquet_metadata_with_lists_gives_numbered_classes(about, tmp_path):
+    table = pa.table({"image": [*map(png, IMAGES)], "label": LABELS})
+    pq.write_table(table.replace_schema_metadata({"huggingface": json.dumps(about)}), tmp_path / "x.parquet")
+    assert open_source(str(tmp_path)).classes == tuple("0123456789")
+
+
+def test_parquets_metadata_is_parsed_once_however_many_row_groups_there_are(tmp_path, monkeypatch):
+    given, open_file = [], pq.ParquetFile
+    monkeypatch.setattr(pq, "ParquetFile", lambda file, **known: given.append(known) or open_file(file, **known))
+    everything(open_source(str(put(tmp_path, {"x.parquet": parquet(slice(12))}))))
+    assert len(given) > 4
+    assert given.count({}) == 1
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("name", ["list_eval_partition.txt", "metadata.csv", "labels.csv.gz", "test.txt"])
+def test_the_start_line_names_a_file_that_may_hold_splits_or_labels(name, packed, tmp_path, capfd):
+    pictures = {f"img/{i}.png": png(IMAGES[i]) for i in range(3)}
+    put(
+        tmp_path,
+        ({"img.zip": zipped(pictures)} if packed else pictures) | {name: gzip.compress(b""), "README.txt": b""},
+    )
+    assert len(open_source(str(tmp_path)).train) == 3
+    [line] = [line for line in capfd.readouterr().err.splitlines() if line.startswith("Read ")]
+    assert line.endswith(f"not used, though it may hold splits or labels: {name}.")
+
+
+@pytest.mark.parametrize("kind", [tarfile.LNKTYPE, tarfile.SYMTYPE])
+def test_a_link_in_a_tar_is_an_image_and_one_that_leads_nowhere_is_named(kind, tmp_path):
+    for name, target in (("good.tar", "a.png"), ("bad.tar", "gone.png")):
+        link = tarfile.TarInfo("b.png")
+        link.type, link.linkname = kind, target
+        with tarfile.open(put(tmp_path, {name: tarred({"a.png": png(IMAGES[0])})}) / name, "a") as archive:
+            archive.addfile(link)
+    np.testing.assert_array_equal(open_source(f"{tmp_path}/good.tar").train.images(), IMAGES[[0, 0]])
+    with pytest.raises(UserError, match=r"a link, b\.png"):
+        open_source(f"{tmp_path}/bad.tar")
 
 
 @pytest.mark.parametrize("place", ["", "raw/"])

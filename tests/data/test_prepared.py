@@ -10,7 +10,8 @@ from PIL import Image
 
 from pixelcnn import UserError
 from pixelcnn.config import Settings
-from pixelcnn.data import prepared
+from pixelcnn.data import depth, prepared
+from pixelcnn.data.augmentation import augment
 from pixelcnn.data.dataset import Dataset, open_source
 from pixelcnn.data.split import Split
 from pixelcnn.training.layout import Layout
@@ -101,6 +102,7 @@ def test_a_source_that_changes_midway_is_named_and_nothing_is_marked_whole(
     np.save(tmp_path / "x.npy", IMAGES[:, :2])
     save_folder(tmp_path / "pictures", {"cat": IMAGES})
     write = prepared._write_images
+    monkeypatch.setattr(depth, "_MOST_KEPT_BYTES", 0)  # as with a large folder
     monkeypatch.setattr(prepared, "_write_images", lambda *arguments: (change(tmp_path), write(*arguments)))
     cli("prepare", tmp_path / source, tmp_path / "new").assert_refused(words)
     with pytest.raises(UserError, match="did not finish"):
@@ -147,9 +149,24 @@ def test_it_replaces_nothing(cli, folder, tiny_data):
     cli("prepare", tiny_data, folder / "train.npy").assert_refused("not an empty folder")
 
 
-def test_images_of_several_sizes_need_a_size(cli, folder, tmp_path):
+@pytest.mark.parametrize(("n_bits", "channels"), [(8, 3), (12, 1)])
+def test_images_of_several_sizes_give_the_same_crops_as_their_files(n_bits, channels, cli, tmp_path):
+    generator, dtype = np.random.default_rng(0), np.uint8 if n_bits == 8 else np.uint16
+    images = [generator.integers(0, 2**n_bits, (4 + i % 3, 9 - i % 5, channels), dtype) for i in range(12)]
+    pictures = [image.squeeze() for image in images]
+    save_folder(tmp_path / "files", {"train": pictures[:9], "test": pictures[9:]})
+    assert cli("prepare", tmp_path / "files", tmp_path / "new").status == 0
+    settings = Settings(dataset=f"{tmp_path}/new", crop_size=4, n_bits=n_bits)
+    ours, theirs = Dataset.open(settings).in_memory(), Dataset.open(settings.replace(dataset=f"{tmp_path}/files"))
+    np.testing.assert_equal([*ours.train, *ours.test], images)
+    assert (ours.train.mapped, ours.facts | {"prepared": None}) == (True, theirs.facts)
+    np.testing.assert_equal(*(augment(data.train, settings, 1, np.arange(9)) for data in (ours, theirs)))
+    with pytest.raises(UserError, match=r"\.png is \dx\d, but .*--crop_size"):
+        Dataset.open(settings.replace(crop_size=None))
+
+
+def test_images_of_several_sizes_may_be_given_one(cli, folder, tmp_path):
     Image.new("RGB", (5, 4)).save(tmp_path / "pictures/cat/odd.png")
-    cli("prepare", tmp_path / "pictures", tmp_path / "new").assert_refused("odd.png is 5x4", "--image_size")
     assert cli("prepare", tmp_path / "pictures", tmp_path / "new", "--image_size=2").status == 0
     assert open_source(str(tmp_path / "new")).train.images().shape == (31, 2, 2, 3)
 
@@ -159,8 +176,9 @@ def test_images_of_several_sizes_need_a_size(cli, folder, tmp_path):
     [
         (lambda x: (x / "train.npy").write_bytes((x / "train.npy").read_bytes()[:-1]), r"train\.npy.*too short"),
         (lambda x: np.save(x / "train.npy", IMAGES[1:]), r"train\.npy has shape"),
+        (lambda x: np.save(x / "train.npy", IMAGES.astype("u2")), r"train\.npy holds uint16"),
         (lambda x: (x / "train_labels.npy").unlink(), r"cannot read .*train_labels\.npy"),
-        (lambda x: change_json(x / "prepared.json", lambda y: y | {"format_version": 2}), "upgrade"),
+        (lambda x: change_json(x / "prepared.json", lambda y: y | {"format_version": 3}), "upgrade"),
         (lambda x: change_json(x / "prepared.json", lambda y: y | {"splits": {}}), "damaged"),
     ],
 )

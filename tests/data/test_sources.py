@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from pixelcnn import UserError
 from pixelcnn.config import Settings
-from pixelcnn.data import photos
 from pixelcnn.data.dataset import Dataset, open_source
 from pixelcnn.data.order import batch_indices
+from pixelcnn.data.readers import photos
 from tests.support import cifar_archive, cifar_files, fake_cifar, smooth_images
 
 IMAGES = smooth_images(30, (4, 5, 3))
@@ -161,7 +161,7 @@ def test_a_conditional_run_does_without_a_validation_split_that_has_no_labels(tm
 @pytest.mark.parametrize(
     ("arrays", "settings", "words"),
     [
-        (["x_train", "x_val"], {}, "x_val serves as one"),
+        (["x_train", "x_val"], {}, "its validation split serves as one"),
         (["x_train"], {}, "3 of its images are held out"),
         (["x_train", "x_val", "x_test"], {"validation_examples": 2}, "its validation split"),
     ],

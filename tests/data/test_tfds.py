@@ -15,8 +15,9 @@ import pytest
 from PIL import Image
 
 from pixelcnn import UserError
-from pixelcnn.data import cifar, download
+from pixelcnn.data import cifar
 from pixelcnn.data.dataset import open_source
+from pixelcnn.data.readers import download
 from pixelcnn.data.split import Split
 from tests.support import cifar_archive, cifar_files, fake_cifar, serving
 
@@ -103,7 +104,7 @@ def test_tfrecords_that_tensorflow_prepared_are_read_without_it(host, tmp_path):
         framed = b"".join(struct.pack("<Q", len(x)) + b"crc." + x + b"crc." for x in records)
         path.with_name(path.name.replace("array_record", "tfrecord")).write_bytes(framed)
         path.unlink()
-    next(folder.glob("*.npz")).unlink()
+    next(tmp_path.rglob("*.npz")).unlink()
     info = json.loads((folder / "dataset_info.json").read_text())
     (folder / "dataset_info.json").write_text(json.dumps(info | {"fileFormat": "tfrecord"}))
     assert_is_the_fake(open_source("cifar10", str(tmp_path)))

@@ -36,4 +36,5 @@ def read() -> Source:
         for split, starts in enumerate(corners(*photo.shape[:2])):
             patches[split].extend(photo[y : y + _SIDE, x : x + _SIDE] for y, x in starts)
             labels[split].extend([label] * len(starts))
-    return Source(Split.of(patches[0], labels[0]), Split.of(patches[1], labels[1]), _PHOTOS, layout="built-in patches")
+    splits = {"train": Split.of(patches[0], labels[0]), "test": Split.of(patches[1], labels[1])}
+    return Source(splits, _PHOTOS, layout="built-in patches")

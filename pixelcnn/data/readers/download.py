@@ -14,7 +14,8 @@ from typing import IO
 import requests
 
 from pixelcnn import console
-from pixelcnn.data import cifar, entries, layouts
+from pixelcnn.data import archives, cifar, entries
+from pixelcnn.data.readers import layouts
 from pixelcnn.data.source import Request, Source
 from pixelcnn.errors import UserError, brief
 
@@ -36,7 +37,7 @@ def cifar10(official_url: str) -> Source:
             size = file.tell()
             file.seek(0)
             archive = entries.Entry("the reply", "cifar-10.tar.gz", lambda _: file, lambda _: size)
-            source = layouts.read_entries(entries.in_archive(archive), [], Request(Path("the reply")))
+            source = layouts.read_entries(archives.unpacked([archive]), [], Request(Path("the reply")))
         if source.test is None or (source.train.hash, source.test.hash) != (
             cifar.TRAIN_HASH,
             cifar.TEST_HASH,

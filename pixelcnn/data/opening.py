@@ -1,0 +1,68 @@
+"""Opens whatever a data set's name stands for, and says what was understood."""
+
+import os
+import re
+from typing import Any
+
+from pixelcnn import console, files
+from pixelcnn.data import depth, released, tfds
+from pixelcnn.data.readers import layouts, photos
+from pixelcnn.data.source import Request, Source
+from pixelcnn.errors import UserError
+
+READER_VERSION = 3
+"""Recorded with each run, which goes on getting the data that it began with. `released` has versions 1 and 2."""
+
+
+def is_path(dataset: str) -> bool:
+    """Whether this names a file or folder. `./photos` does, and `photos` does not."""
+    if dataset in ("cifar10", "photos"):
+        return False
+    return os.path.exists(dataset) or not re.fullmatch(r"\w+(/\w+)?(:[\d.*]+)?", dataset)
+
+
+def files_of(dataset: str) -> list[str]:
+    """The user's files that opening this data set would read."""
+    return layouts.files_of(Request.of(dataset).path) if is_path(dataset) else []
+
+
+def open_source(
+    dataset: str,
+    data_dir: str | None = None,
+    image_size: int | None = None,
+    version: int = READER_VERSION,
+    n_bits: int | None = 8,
+    dropped_bits: int | None = None,
+    settle: bool = True,
+    **how: Any,
+) -> Source:
+    """The data as its files have it, in levels.
+
+    Args:
+        dataset: a name or a path.
+        data_dir: where tfds keeps its data.
+        image_size: applies to image files, and to a tfds data set whose images are not one square size.
+        version: of the readers.
+        n_bits: the model's, if there is one.
+        dropped_bits: the low bits that the values lose, if training has settled that.
+        settle: whether a split may serve as another that the data lacks.
+        how: fields of `Request`.
+    """
+    request = Request.of(dataset, image_size=image_size, deep=None if n_bits is None else n_bits > 8, **how)
+    if not is_path(dataset):
+        if os.path.exists(dataset):
+            console.warn(f"{dataset} is the built-in data set; for your folder of that name, write ./{dataset}")
+        source = photos.read() if dataset == "photos" else tfds.read(dataset, data_dir, image_size)
+        source = released.of_tfds(source, version)
+    elif files.is_remote(dataset):
+        raise UserError(f"dataset {dataset} must be a local path; for tfds data in a bucket, use --data_dir")
+    else:
+        source = layouts.read(request) if version == READER_VERSION else released.read(request, version)
+    if request.whole and len(source.splits) > 1:
+        source = source.merged()
+    source = source.settled(request) if settle else source
+    source = depth.stored_for(depth.surveyed(source), n_bits, dataset)
+    console.say(f"Read {dataset} as {source}.")
+    if version == READER_VERSION:
+        depth.require_full_depth(source, dataset)
+    return source if n_bits is None else depth.in_levels(source, n_bits, dropped_bits, dataset)

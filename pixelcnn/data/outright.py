@@ -1,0 +1,64 @@
+"""A run's data, with the splits that `test_dataset` and `validation_dataset` name outright."""
+
+import dataclasses
+import os
+
+import numpy as np
+
+from pixelcnn import console
+from pixelcnn.config import Settings
+from pixelcnn.data import classes
+from pixelcnn.data.opening import is_path, open_source
+from pixelcnn.data.source import SPLITS, Request, Source
+from pixelcnn.data.split import Split
+from pixelcnn.errors import UserError
+
+
+def open_splits(settings: Settings, version: int, dropped_bits: int | None) -> Source:
+    """Each of those two is read whole, on the scale of `dataset`, and takes the place of that split of `dataset`."""
+    name, how = settings.dataset, (settings.data_dir, settings.image_size)
+    given = {split: x for split in ("validation", "test") if (x := getattr(settings, f"{split}_dataset"))}
+    if not given:
+        return open_source(name, *how, version, settings.n_bits, dropped_bits)
+    if settings.validation_dataset and settings.validation_examples:
+        raise UserError("validation_dataset and validation_examples both choose the validation split: set one of them")
+
+    without = tuple(part for other in given.values() if (part := _part_of(name, other)))
+    source = open_source(name, *how, version, settings.n_bits, dropped_bits, settle=False, without=without)
+    source = source if "train" in source.splits else source.merged()
+    Request.of(name).say_left_out(f"its {split} split" for split in given if split in source.splits)
+    splits, known = dict(source.splits), [*source.classes]
+    for split, other in given.items():
+        found = open_source(other, *how, n_bits=settings.n_bits, dropped_bits=source.train.dropped_bits, whole=True)
+        images = _relabelled(found, known) if known else dataclasses.replace(found.train, labels=None)
+        splits[split] = images.with_channels(max(images.shape[2], source.train.shape[2]))
+    if "test" not in splits:
+        console.say(f"{name} has no test split, so {given['validation']} serves as that too.")
+        splits["test"] = splits["validation"]
+    return dataclasses.replace(
+        source, splits={x: splits[x] for x in SPLITS if x in splits}, classes=(*known,), facts=None
+    )
+
+
+def _part_of(dataset: str, other: str) -> str | None:
+    """What the other data is called inside this data, if it lies there."""
+    if not (is_path(dataset) and is_path(other)):
+        return None
+    outer, inner = Request.of(dataset), Request.of(other)
+    part = os.path.relpath(os.path.realpath(inner.path), os.path.realpath(outer.path))
+    if part == ".":
+        return inner.part
+    return None if part.partition("/")[0] == ".." else part
+
+
+def _relabelled(source: Source, known: list[str]) -> Split:
+    """Its images, with labels that are positions in `known`. That gains the classes that it lacks."""
+    if source.train.labels is None:
+        return source.train
+    positions, numbers = classes.match(source.classes, known), np.zeros(len(source.classes), np.int32)
+    for label in np.unique(source.train.labels):
+        if (position := positions[label]) is None:
+            position = len(known)
+            known.append(source.classes[label])
+        numbers[label] = position
+    return dataclasses.replace(source.train, labels=numbers[source.train.labels])

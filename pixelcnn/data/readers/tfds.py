@@ -1,0 +1,153 @@
+"""Prepares and decodes a data set of tensorflow-datasets, without TensorFlow where that is possible."""
+
+import contextlib
+import importlib.util
+import itertools
+import struct
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import psutil
+from etils import epath
+from PIL import Image
+
+from pixelcnn import console, files
+from pixelcnn.data import image_files
+from pixelcnn.data.readers import download
+from pixelcnn.data.source import SPLITS, some_of
+from pixelcnn.errors import UserError, brief
+
+
+def builder_of(name: str, data_dir: str | None) -> Any:
+    import tensorflow_datasets as tfds  # slow, and most runs do not need it
+
+    try:
+        builder = tfds.builder(name, data_dir=data_dir and str(files.absolute(data_dir)))
+    except (tfds.core.registered.DatasetNotFoundError, ValueError, TypeError) as error:
+        raise UserError(f"dataset {name!r} is not a path, 'photos' or a tfds name") from error
+    except ImportError as error:
+        raise _needs_tensorflow(name) from error
+    if not isinstance(dict(builder.info.features.items()).get("image"), tfds.features.Image):
+        raise UserError(f"the tfds data set {name} has no 'image' feature")
+    return builder
+
+
+def arrays_of(name: str, builder: Any, size: int | None) -> dict[str, np.ndarray]:
+    """The images and labels, named as in an `.npz` file, and the names of the `classes`."""
+    if not builder.is_prepared():
+        with _one_at_a_time(builder.data_dir):
+            builder = builder_of(name, builder.data_dir_root)
+            if not builder.is_prepared():
+                _prepare(builder)
+    has = [str(split) for split in builder.info.splits]
+    if not (chosen := [split for split in SPLITS if split in has]):
+        raise UserError(f"{name} has no split named {' or '.join(SPLITS)}")
+    if left_out := sorted(set(has) - set(chosen)):
+        console.say(f"Left out of {name}: {some_of(left_out)}.")
+    label = dict(builder.info.features.items()).get("label")  # preparing has named the classes
+    return _decode(builder, chosen, size) | {"classes": np.array(getattr(label, "names", ()), str)}
+
+
+def _one_at_a_time(folder: str) -> Any:
+    """The tasks of a Slurm job start together, and share a disk."""
+    Path(folder).parent.mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(Path(folder).parent / ".pixelcnn.lock")
+
+
+def _needs_tensorflow(name: str) -> UserError:
+    return UserError(f"tfds needs TensorFlow to prepare {name}: install the 'tensorflow' extra")
+
+
+def _prepare(builder: Any) -> None:
+    import tensorflow_datasets as tfds
+
+    if not sys.stderr.isatty():
+        tfds.disable_progress_bar()
+    config = tfds.download.DownloadConfig(try_download_gcs=False)
+    if builder.name == "downsampled_imagenet":
+        raise UserError(
+            "the address that tfds has for downsampled_imagenet no longer serves it: use imagenet_resized/32x32 or "
+            "/64x64, or that edition's files as --dataset=PATH; it was resized in another way, so its scores differ"
+        )
+    if builder.name == "cifar10":
+        source = download.cifar10(next(iter(builder.url_infos)))
+        builder.info.features["label"].names = source.classes
+        splits = {"train": source.train, "test": source.test}
+        builder._split_generators = lambda _: {name: _examples(name, split) for name, split in splits.items()}
+    elif not importlib.util.find_spec("tensorflow"):
+        raise _needs_tensorflow(builder.name)
+    console.say(f"Preparing {builder.name} in {builder.data_dir}, which takes minutes, once.")
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # tfds prints, and standard output is for results
+            builder.download_and_prepare(download_config=config, file_format="array_record")
+    except Exception as error:  # each data set's own code runs here
+        raise UserError(f"tfds could not prepare {builder.name}: {brief(error)}") from error
+
+
+def _examples(name: str, split: Any) -> Iterator[tuple[int, dict[str, Any]]]:
+    """CIFAR-10 as tfds's own builder yields it, except that arrays would be encoded by TensorFlow."""
+    for index, (image, label) in enumerate(zip(split.images(), split.labels, strict=True)):
+        yield index, {"id": f"{name}_{index:05d}", "image": Image.fromarray(image), "label": int(label)}
+
+
+def _decode(builder: Any, chosen: list[str], size: int | None) -> dict[str, np.ndarray]:
+    rows, columns, channels = builder.info.features["image"].shape
+    count = sum(builder.info.splits[name].num_examples for name in chosen)
+    needed = 2 * count * (size or rows or 1) * (size or columns or 1) * (channels or 1)  # stacking copies them
+    if needed > psutil.virtual_memory().total:
+        raise UserError(
+            f"decoding {builder.name} needs {needed / 2**30:,.0f} GiB of memory, more than this machine has: "
+            + (
+                "train on its files, through `pixelcnn prepare`"
+                if rows and rows == columns
+                else "set a smaller --image_size=N"
+            )
+        )
+    found = {}
+    for name in chosen:
+        expected = builder.info.splits[name].num_examples
+        examples: list[dict[str, Any]] = []
+        try:
+            with console.progress(f"decoding {name} images", expected) as advance:
+                for example in _stored_examples(builder, name):
+                    examples.append(_resized(example, size) if size else example)
+                    if examples[-1]["image"].shape != examples[0]["image"].shape:
+                        raise UserError(f"{builder.name} has images of several sizes: set --image_size=N")
+                    advance(1)
+            if len(examples) != expected:
+                raise OSError(f"{len(examples)} examples of {expected}")
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"{builder.data_dir} is damaged ({brief(error)}): delete it") from error
+        examples.sort(key=lambda example: example.get("id", 0))  # tfds shuffles; ids give the original order
+        found[f"x_{name}"] = np.stack([example["image"] for example in examples])
+        if all(np.ndim(example.get("label", ())) == 0 and example["label"] >= 0 for example in examples):
+            found[f"y_{name}"] = np.array([example["label"] for example in examples])
+    return found
+
+
+def _resized(example: dict[str, Any], size: int) -> dict[str, Any]:
+    pixels = example["image"]
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+    return example | {"image": np.atleast_3d(np.asarray(image_files.fitted(image, size)))}
+
+
+def _stored_examples(builder: Any, split: str) -> Iterator[dict[str, Any]]:
+    paths = builder.info.splits[split].filepaths
+    if "tfrecord" not in paths[0].name:
+        return iter(builder.as_data_source(split))
+    # TensorFlow prepared these, and tfds will not read them without it.
+    records = itertools.chain.from_iterable(map(_tfrecords, paths))
+    return map(builder.info.features.deserialize_example_np, records)
+
+
+def _tfrecords(path: epath.Path) -> Iterator[bytes]:
+    """A record is its length and its bytes, each followed by a 4-byte checksum."""
+    with path.open("rb") as file:
+        while header := file.read(12):
+            yield file.read(struct.unpack("<Q4x", header)[0] + 4)[:-4]
