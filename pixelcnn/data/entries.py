@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -70,8 +71,13 @@ class Entry:
 
 
 def on_disk(root: Path, names: list[str]) -> list[Entry]:
-    access = (lambda name: (root / name).open("rb")), (lambda name: (root / name).stat().st_size)
-    return [Entry(root, name, *access) for name in names]
+    def open_file(name: str) -> IO[bytes]:
+        return open(os.path.join(root, name), "rb")  # pathlib is slow for a folder of many small pictures
+
+    def size(name: str) -> int:
+        return os.path.getsize(os.path.join(root, name))
+
+    return [Entry(root, name, open_file, size) for name in names]
 
 
 def is_hidden(name: str) -> bool:

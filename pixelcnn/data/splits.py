@@ -61,7 +61,7 @@ def require_accounted(unread: Collection[str], read: Collection[str], request: R
     lacking = [name for name in unread if set(words.splits(name)) - {"train"}]
     if not lacking or request.whole:
         return
-    known = {split for name in read if words.may_mean_anything(name) for split in words.splits(name)}
+    known = {split for name in read for split in words.splits(name)}
     for name in lacking:
         if not known.issuperset(words.splits(name)):
             advice = f"--test_dataset={shlex.quote(str(request.path / name))}"
@@ -104,7 +104,7 @@ def _divide(names: Sequence[str], marks: Sequence[_Mark], request: Request, dept
 def _require_no_glued_pair(names: Sequence[str], request: Request) -> None:
     """`contest` only contains a split's word. So does `mytest`, but beside `mytrain` that is hardly chance."""
     heads: dict[str, dict[bool, str]] = collections.defaultdict(dict)
-    for path in (name.split("/") for name in names if words.may_mean_anything(name)):
+    for path in (name.split("/") for name in names if words.may_name_a_split(name)):
         for depth, part in enumerate(path):
             if glued := words.glued(part):
                 heads[glued.rest].setdefault(glued.is_train, "/".join(path[: depth + 1]))
@@ -195,7 +195,7 @@ class _Tree:
 
 def _by_file_name(names: Sequence[str], request: Request) -> list[_Mark]:
     """Where no folder names a split. A few words among other names are chance, as with one `test.png`."""
-    found = [words.splits(name.rpartition("/")[2]) if words.may_mean_anything(name) else () for name in names]
+    found = [words.splits(name.rpartition("/")[2]) for name in names]
     counts = collections.Counter(found)
     held_out = len(names) - counts[()] - counts["train",]
     around = request.path.name, *names[0][: _shared(names)].split("/")[:-1]
@@ -210,11 +210,12 @@ def _masks(names: Sequence[str], folders: Sequence[Folder], tree: _Tree, request
     """The positions of masks and ground truth. If every picture is one, then they are the data."""
     heads = {folder: _mask_folder(folder, tree, request) for folder in sorted(tree.folders)}
     masks = {i: head for i, folder in enumerate(folders) if (head := heads[folder])}
-    stems = {i: os.path.splitext(x.rpartition("/")[2])[0] for i, x in enumerate(names) if words.may_mean_anything(x)}
-    if worded := {i for i, stem in stems.items() if i not in masks and words.says_masks(stem)}:
+    stems = [name.rpartition("/")[2].rpartition(".")[0] for name in names]
+    if worded := {i for i, stem in enumerate(stems) if i not in masks and words.says_masks(stem)}:
         # 014_mask.png is a mask beside 014.png, and mask_of_zorro.png is not.
-        others = (i for i in range(len(names)) if i not in worded)
-        beside = {(folders[i], x) for i in others for x in words.of(os.path.splitext(names[i].rpartition("/")[2])[0])}
+        places = {folders[i] for i in worded}
+        others = (i for i, folder in enumerate(folders) if folder in places and i not in worded)
+        beside = {(folders[i], word) for i in others for word in words.of(stems[i])}
         masks |= {i: names[i] for i in worded if any((folders[i], word) in beside for word in words.of(stems[i]))}
     if len(masks) == len(names):
         return set()

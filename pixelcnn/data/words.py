@@ -24,8 +24,10 @@ _AFFIX = "x|y|data|dataset|set|split|dir|images?|imgs?|labels?|masks?"
 _GLUED = re.compile(f"({_AFFIX}|{_SPLIT})?({_SPLIT})({_AFFIX})?")  # xtrain, testset, trainval
 _INSIDE = re.compile("|".join(sorted(_SPLIT.split("|"), key=len, reverse=True)))
 _MEANING = {word: split for split, spellings in _SPLITS.items() for word in spellings.split("|")}
+_LONG_NUMBER = re.compile(r"\d{3,}")
+_MASK = re.compile("mask|gt|truth|annot|label|segment|trimap", re.IGNORECASE)
 _CAPITAL = re.compile("(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
-_ANY_MEANING = re.compile("train|test|val|dev|t10k|mask|gt|truth|annot|label|segment|trimap", re.IGNORECASE)
+_ANY_SPLIT = re.compile("train|test|val|dev|t10k|data_batch", re.IGNORECASE)
 
 
 @functools.lru_cache(maxsize=2**14)
@@ -41,7 +43,10 @@ def of(name: str) -> tuple[str, ...]:
 
 def splits(name: str) -> tuple[str, ...]:
     """The splits that it names, in order: "train", "validation", "test", or "eval", which is one of those two."""
-    return tuple(dict.fromkeys(word for word in of(name) if word in _SPLITS))
+    if not may_name_a_split(name):
+        return ()
+    # Without their long numbers, the names of many pictures are one name, whose words are remembered.
+    return tuple(dict.fromkeys(word for word in of(_LONG_NUMBER.sub("0", name)) if word in _SPLITS))
 
 
 class Glued(NamedTuple):
@@ -49,11 +54,10 @@ class Glued(NamedTuple):
     rest: str  # of the name, less its numbers
 
 
-@functools.lru_cache(maxsize=2**14)
 def glued(name: str) -> Glued | None:
     """For a name that has a split's word only inside a longer word, as `contest` and `mytrain` do."""
-    found = _INSIDE.search(text := name.lower())
-    if not found or splits(name):
+    text = name.lower()
+    if splits(name) or not (found := _INSIDE.search(text)):
         return None
     return Glued(found[0].startswith("train"), re.sub(r"\d+", "", f"{text[: found.start()]}*{text[found.end() :]}"))
 
@@ -70,16 +74,16 @@ def may_be_a_vehicle(name: str) -> bool:
 
 
 def says_masks(name: str) -> bool:
-    return not (MASKS | PERHAPS_MASKS).isdisjoint(of(name))
+    return bool(_MASK.search(name)) and not (MASKS | PERHAPS_MASKS).isdisjoint(of(name))
 
 
 def says_only_images(name: str) -> bool:
     return name.lower() in IMAGES
 
 
-def may_mean_anything(name: str) -> bool:
-    """A quick test that most pictures' names fail. Those name neither a split nor a mask."""
-    return bool(_ANY_MEANING.search(name))
+def may_name_a_split(name: str) -> bool:
+    """A quick test that most pictures' names fail."""
+    return bool(_ANY_SPLIT.search(name))
 
 
 def without_shard_number(name: str) -> str:
