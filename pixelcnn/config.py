@@ -35,6 +35,7 @@ ARCHITECTURE = ("network", *NETWORK, "class_conditional")
 """The settings that weights cannot be used without."""
 ARITHMETIC_TRAITS = frozenset({"precision", "devices", "microbatch_size", "deterministic"})
 """What changes a run only by rounding. A difference in anything else is a choice of model or recipe."""
+DATASETS = ("dataset", "validation_dataset", "test_dataset")
 CLUSTER = ("coordinator", "num_processes", "process_id")
 """The settings that describe one launch of one host."""
 
@@ -161,6 +162,10 @@ class Settings:
             names += ["num_steps"] if self.num_steps else ["num_steps", "num_epochs"]
         return {name: getattr(self, name) for name in names}
 
+    def datasets(self) -> dict[str, str]:
+        """Those of the settings that name data which are set."""
+        return {name: x for name in DATASETS if (x := getattr(self, name))}
+
     def parts(self) -> dict[str, str]:
         """The names of its parts, by kind."""
         return {kind: name for kind in registry.KINDS if (name := getattr(self, kind, None))}
@@ -199,6 +204,8 @@ class Settings:
     def _check_together(self) -> None:
         _ = self.profile_range
         check_prediction(self.prediction, self.distribution)
+        if self.distribution == "softmax" and self.n_bits > 12:
+            raise UserError(f"softmax has an output for each level, and takes up to 12 bits, not n_bits={self.n_bits}")
         if self.epsilon == self.epsilon_root == 0:
             raise UserError("epsilon and epsilon_root cannot both be 0")
         cluster = [getattr(self, name) for name in CLUSTER]

@@ -62,7 +62,7 @@ def replacing(path: PathLike) -> Iterator[IO[bytes]]:
             raise
         upload.close()
         return
-    partial = pathlib.Path(target.parent, f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
+    partial = pathlib.Path(target.parent, f".{target.name[:50]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:

@@ -8,6 +8,7 @@ import textwrap
 from pixelcnn import runtime
 from pixelcnn.cli import flags
 from pixelcnn.cli import settings as settings_flags
+from pixelcnn.config import DATASETS
 from pixelcnn.errors import UserError
 
 _WITH_A_MODEL = ("precision", "dataset", "data_dir", "image_size", "eval_examples", "platform", "deterministic")
@@ -36,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
             raise UserError("--step and --weights go with a MODEL")
         settings = settings_flags.resolve(arguments)
         if settings.dataset == "cifar10":  # any 32x32 photographs will do, and these need no download
-            settings = settings.replace(dataset="photos", validation_examples=0)
+            settings = settings.replace(**dict.fromkeys(DATASETS) | {"dataset": "photos", "validation_examples": 0})
     runtime.configure(settings.platform, settings.deterministic)
 
     checks = []

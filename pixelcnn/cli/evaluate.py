@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> None:
     print(
         f"{scores.mean:.4f} bits/dim"
         + ("" if scores.stderr is None else f" (standard error {scores.stderr:.4f})")
-        + f" at {model.n_bits} bit{'s' * (model.n_bits > 1)}" * (model.n_bits < 8)
+        + f" at {model.n_bits} bit{'s' * (model.n_bits > 1)}" * (model.n_bits != 8)
         + f", {nats:.2f} nats an image," * (model.n_bits == 1)
         + f" on {len(images):,} image{'s' * (len(images) > 1)}"
         + f", {tiled:,} of them in tiles of {side}x{side}" * bool(tiled)

@@ -40,7 +40,8 @@ class Model(Input):
         from pixelcnn.storage.models import describe, locate
 
         yield str(locate(self))
-        yield from Data(describe(self).settings.dataset).files()
+        for dataset in describe(self).settings.datasets().values():
+            yield from Data(dataset).files()
 
 
 class Output(str):

@@ -9,6 +9,7 @@ from pixelcnn.config import AS_TRAINED, SAMPLERS
 from pixelcnn.errors import UserError
 
 if TYPE_CHECKING:
+    from pixelcnn.data.source import Source
     from pixelcnn.data.split import Split
     from pixelcnn.storage.records import Description
 
@@ -48,6 +49,8 @@ def run(arguments: argparse.Namespace) -> None:
     from pixelcnn.storage.models import describe
 
     about, count = describe(arguments.model), arguments.count or _DEFAULT_COUNT
+    if about.settings.n_bits > 8 and about.image_shape[2] == 3 and arguments.output.is_folder():
+        raise UserError("colour pictures of more than 8 bits cannot be written: --output=F.npy keeps every bit")
     label = None if arguments.label is None else selection.label_named(about, arguments.label)
     given, mask = _to_complete(arguments, about, count) if arguments.complete else (None, None)
     if given is None:
@@ -55,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
     elif arguments.mask or arguments.keep_names:
         paths.name_files(arguments, arguments.output, given)
     if not arguments.output.endswith(".npy"):
-        paths.warn_if_inside(arguments.output, arguments.complete, about.settings.dataset)
+        paths.warn_if_inside(arguments.output, arguments.complete, *about.settings.datasets().values())
     runtime.configure()
 
     model = load(arguments.model, weights=arguments.weights, step=arguments.step, precision=arguments.precision)
@@ -87,9 +90,12 @@ def _to_complete(arguments: argparse.Namespace, about: "Description", count: int
     from pixelcnn import console
     from pixelcnn.inference import masks, selection
 
-    given = selection.other_images(about, arguments.complete, "test", arguments.data_dir, arguments.image_size)
-    if not arguments.mask:
-        given.require_ordinary(arguments.complete, "pass --image_size=N to resize image files")
+    def vet(source: "Source") -> None:
+        if not arguments.mask:
+            images = source.test or source.train
+            images.require_ordinary(arguments.complete, "pass --image_size=N to resize image files")
+
+    given = selection.other_images(about, arguments.complete, "test", arguments.data_dir, arguments.image_size, vet)
     selection.require_sample_count(count if arguments.count else min(count, len(given)), given.shape)
     if not arguments.count and len(given) > count:
         console.say(f"Completing the first {count} of {len(given):,} images; --count=N takes more.")

@@ -180,7 +180,7 @@ def warn_of_overlap(facts: Mapping[str, Any]) -> None:
 
 def _require_crops_fit(images: Split, crop_size: int | None, name: str) -> int | None:
     if not crop_size:
-        images.require_ordinary(name, "pass --image_size=N to resize image files, or --crop_size=N to train on crops")
+        images.require_ordinary(name, outright.RESIZE_OR_CROP)
     elif (sides := images.each_size().min(axis=1)).min() < crop_size:
         (rows, columns), smallest = images.each_size()[sides.argmin()], images.name(int(sides.argmin()))
         raise UserError(f"crop_size={crop_size} does not fit in image {smallest} of {name}, which is {columns}x{rows}")

@@ -18,12 +18,17 @@ _PIECE = 2**20
 _MOST_KEPT_BYTES = 2**28
 
 
-def as_levels(images: Any, n_bits: int, facts: Mapping[str, Any], where: object = "the images") -> Split:
-    """An array from Python as a model's levels. `facts` are the model's record of its data."""
-    split = Split.of(images, source=where, deep=True)
-    highest, dropped = values_in([split])[-1], recorded_bits(n_bits, facts)
-    _require_within(highest, n_bits, dropped, where)
-    return dataclasses.replace(_converted(split, n_bits), dropped_bits=dropped)
+def as_levels(images: Split, n_bits: int, recorded: int) -> Split:
+    """Arrays from Python hold a model's levels. Values past those lose the `recorded` bits, or else those of 8."""
+    highest = values_in([images])[-1] if np.iinfo(images.dtype).max >> n_bits else 0
+    dropped = (recorded or max(0, 8 - n_bits)) if highest >> n_bits else 0
+    _require_within(highest, n_bits, dropped, "the images")
+    if dropped and any((chunk.max(axis=(1, 2, 3)) < 2**n_bits).any() for chunk in images.chunks()):
+        console.warn(
+            f"the images lose their low {dropped} bits, but one is so dark that by itself it would be taken as levels: "
+            f"pass levels, x >> {dropped}, to be sure"
+        )
+    return dataclasses.replace(_converted(images, n_bits), dropped_bits=dropped)
 
 
 def recorded_bits(n_bits: int, facts: Mapping[str, Any]) -> int:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 from pixelcnn import console, files
@@ -34,6 +35,7 @@ def open_source(
     n_bits: int | None = 8,
     dropped_bits: int | None = None,
     settle: bool = True,
+    vet: Callable[[Source], object] | None = None,
     **how: Any,
 ) -> Source:
     """The data as its files have it, in levels.
@@ -46,6 +48,7 @@ def open_source(
         n_bits: the model's, if there is one.
         dropped_bits: the low bits that the values lose, if training has settled that.
         settle: whether a split may serve as another that the data lacks.
+        vet: may refuse the data by its sizes, before any pixel is read.
         how: fields of `Request`.
     """
     request = Request.of(dataset, image_size=image_size, deep=None if n_bits is None else n_bits > 8, **how)
@@ -61,6 +64,8 @@ def open_source(
     if request.whole and len(source.splits) > 1:
         source = source.merged()
     source = source.settled(request) if settle else source
+    if vet:
+        vet(source)
     source = depth.stored_for(depth.surveyed(source), n_bits, dataset)
     console.say(f"Read {dataset} as {source}.")
     if version == READER_VERSION:

@@ -13,18 +13,25 @@ from pixelcnn.data.source import SPLITS, Request, Source
 from pixelcnn.data.split import Split
 from pixelcnn.errors import UserError
 
+RESIZE_OR_CROP = "pass --image_size=N to resize image files, or --crop_size=N to train on crops"
+
 
 def open_splits(settings: Settings, version: int, dropped_bits: int | None) -> Source:
     """Each of those two is read whole, on the scale of `dataset`, and takes the place of that split of `dataset`."""
     name, how = settings.dataset, (settings.data_dir, settings.image_size)
+
+    def vet(source: Source) -> None:
+        if not settings.crop_size and "train" in source.splits:
+            source.train.require_ordinary(name, RESIZE_OR_CROP)
+
     given = {split: x for split in ("validation", "test") if (x := getattr(settings, f"{split}_dataset"))}
     if not given:
-        return open_source(name, *how, version, settings.n_bits, dropped_bits)
+        return open_source(name, *how, version, settings.n_bits, dropped_bits, vet=vet)
     if settings.validation_dataset and settings.validation_examples:
         raise UserError("validation_dataset and validation_examples both choose the validation split: set one of them")
 
     without = tuple(part for other in given.values() if (part := _part_of(name, other)))
-    source = open_source(name, *how, version, settings.n_bits, dropped_bits, settle=False, without=without)
+    source = open_source(name, *how, version, settings.n_bits, dropped_bits, settle=False, vet=vet, without=without)
     source = source if "train" in source.splits else source.merged()
     Request.of(name).say_left_out(f"its {split} split" for split in given if split in source.splits)
     splits, known = dict(source.splits), [*source.classes]

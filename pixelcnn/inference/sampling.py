@@ -48,7 +48,7 @@ class Sampler:
         each = devices.per_device_batch(len(given), batch_size, memory.sampling if cached else memory.scoring, most)
         keep = np.full(given.shape[:2], options.keep, bool)
         shared = self._params, Options(np.int32(options.seed), keep, np.float32(options.temperature))
-        images = np.empty((len(given), *given.shape), np.uint8)
+        images = np.empty((len(given), *given.shape), network.output_distribution.dtype)
         with console.progress("drawing images", len(given)) as advance:
             for numbers, batch in devices.batches(given, batch_size, each, network.n_classes > 0):
                 drawn = _draw(network, cached)(shared, batch)
@@ -79,6 +79,8 @@ def _check(network: Network, shared: Any, batch: Any, drawn: Any) -> None:
 
 @functools.lru_cache(8)  # checkpoints of one network share the compiled programs
 def _draw(network: Network, cached: bool) -> Callable[..., Any]:
+    dtype = network.output_distribution.dtype
+
     def draw(shared: Any, batch: Any) -> tuple[jax.Array, jax.Array]:
         """The images, and the outputs that the first one's pixels were drawn from."""
         (params, (seed, keep, temperature)), (given, labels, numbers) = shared, batch
@@ -88,7 +90,7 @@ def _draw(network: Network, cached: bool) -> Callable[..., Any]:
 
         def choose(outputs: jax.Array, row: jax.Array, column: jax.Array) -> tuple[jax.Array, jax.Array]:
             drawn = network.output_distribution.draw(outputs, uniform[:, row, column], temperature)
-            return jax.numpy.where(keep[row, column], given[:, row, column], drawn), outputs[0]
+            return jax.numpy.where(keep[row, column, None], given[:, row, column], drawn).astype(dtype), outputs[0]
 
         decode = network.decode if cached else functools.partial(sampling.decode_plain, network)
         images, outputs = decode(params, given.shape, labels, choose)

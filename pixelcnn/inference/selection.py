@@ -31,7 +31,7 @@ def own_images(model: Description, split: str, data_dir: str | None = None) -> S
     key, found = ("test_hash", images.hash) if split == "test" and not model.classes else ("hash", data.hash)
     changed = facts.get(key, found) != found
     if changed:
-        names = " or ".join(filter(None, (settings.dataset, settings.validation_dataset, settings.test_dataset)))
+        names = " or ".join(settings.datasets().values())
         console.warn(f"{names} has changed since the model was trained, so this is not the run's score")
     # Release 1.0 did not count the overlap. Counting it now is quick for arrays, but would decode a whole folder.
     warn_of_overlap(data.facts if (changed or "test_in_train" not in facts) and images.names is None else facts)
@@ -39,13 +39,13 @@ def own_images(model: Description, split: str, data_dir: str | None = None) -> S
 
 
 def other_images(
-    model: Description, dataset: str, split: str, data_dir: str | None, image_size: Any = AS_TRAINED
+    model: Description, dataset: str, split: str, data_dir: str | None, image_size: Any = AS_TRAINED, vet: Any = None
 ) -> Split:
     """A split of any data set, or all of one that has no splits."""
     size = model.settings.image_size if image_size == AS_TRAINED else image_size
     n_bits, data_dir = model.settings.n_bits, data_dir or model.settings.data_dir
     dropped = depth.recorded_bits(n_bits, model.record["data"])
-    source = open_source(dataset, data_dir, size, n_bits=n_bits, dropped_bits=dropped)
+    source = open_source(dataset, data_dir, size, n_bits=n_bits, dropped_bits=dropped, vet=vet)
     images = getattr(source, split)
     if images is None and split == "validation":
         raise UserError(f"{dataset} has no validation split apart from its test split")

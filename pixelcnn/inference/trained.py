@@ -38,7 +38,7 @@ class TrainedModel:
     def __init__(self, saved: SavedModel, source: object, precision: str | None = None) -> None:
         [self.weights] = saved.weights
         self.step, self.image_shape, self.classes = saved.step, saved.image_shape, saved.classes
-        self.n_bits = saved.settings.n_bits
+        self.n_bits, self._dropped_bits = saved.settings.n_bits, saved.record["data"].get("dropped_bits", 0)
         self.precision = canonical_precision(precision or saved.settings.precision)
         self.network = saved.network(self.precision)
         self.params = saved.params(source)
@@ -169,17 +169,12 @@ class TrainedModel:
         if isinstance(images, Split):
             return self._fit(images, labels)
         if isinstance(images, list | tuple) and len({np.shape(image) for image in images}) > 1:
-            each = [
-                self._fit(Split.of(np.asarray(x)[None], source=f"image {i}"), 0 if self.classes else None)
-                for i, x in enumerate(images)
-            ]
-            split = Split.of_any_sizes([one.images()[0] for one in each])
+            each = [Split.of(np.asarray(x)[None], source=f"image {i}", deep=True) for i, x in enumerate(images)]
+            each = [one.with_channels(self.image_shape[2]) for one in each]
+            split = Split.of_any_sizes([one.images()[0].astype(np.uint16) for one in each])
         else:
-            split = Split.of(images, source="images")
-        if self.n_bits < 8:
-            dropped = depth.bits_to_drop(depth.values_in([split])[-1], self.n_bits, "the images")
-            split = dataclasses.replace(split, dropped_bits=dropped)
-        return self._fit(split, labels)
+            split = Split.of(images, source="images", deep=True)
+        return self._fit(depth.as_levels(split, self.n_bits, self._dropped_bits), labels)
 
     def _fit(self, split: Split, labels: Any) -> Split:
         """The split with the channels and labels that the network takes."""

@@ -125,10 +125,10 @@ class Run:
         """What may set it apart from another run, the seed aside: each as (identity, what to show)."""
         settings, record = self.settings, self.record
         values = settings.defining() | {"microbatch_size": settings.microbatch_size}
-        traits = {name: (x, x) for name, x in values.items() if name != "seed"}
+        traits = {name: (x, x) for name, x in values.items() if name not in ("seed", *config.DATASETS)}
         traits["deterministic"] = (settings.deterministic,) * 2
         # Paths differ between machines, so their content identifies them.
-        traits["dataset"] = record["data"]["hash"], settings.dataset
+        traits["dataset"] = record["data"]["hash"], " and ".join(settings.datasets().values())
         traits["init_from"] = str(record.get("parent") or settings.init_from), settings.init_from
         traits["eval_examples"] = (self.test_data[1],) * 2
         parts = [part.get("devices", {}) for part in (*record.get("earlier", []), record)]

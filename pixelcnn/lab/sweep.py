@@ -88,17 +88,18 @@ def require_unchanged_data(runs: Sequence[Settings]) -> None:
     checked = set()
     for settings in runs:
         directory = RunDirectory(str(settings.workdir))
-        if not (is_path(settings.dataset) and directory.exists() and directory.has_progress()):
+        paths = [*filter(is_path, settings.datasets().values())]
+        if not (paths and directory.exists() and directory.has_progress()):
             continue
         stored, facts = directory.settings(), directory.record()["data"]
-        if stored.dataset != settings.dataset or facts["hash"] in checked:
+        if stored.datasets() != settings.datasets() or facts["hash"] in checked:
             continue
         checked.add(facts["hash"])
-        if not Request.of(stored.dataset).path.exists():
-            console.warn(f"{stored.dataset}, the data of {directory}, is gone")
+        if gone := [path for path in paths if not Request.of(path).path.exists()]:
+            console.warn(f"{gone[0]}, the data of {directory}, is gone")
         elif Dataset.as_recorded(stored, facts).hash != facts["hash"]:
             raise UserError(
-                f"{stored.dataset} has changed since {directory} was trained: restore it, or choose another workdir"
+                f"{' or '.join(paths)} has changed since {directory} was trained: restore it, or choose another workdir"
             )
         elif "reader_version" not in facts and Dataset.open(stored, facts["image_shape"][2]).hash != facts["hash"]:
             console.warn(f"release 1.0 read less of {stored.dataset}, so new runs will not be grouped with its runs")
@@ -107,7 +108,7 @@ def require_unchanged_data(runs: Sequence[Settings]) -> None:
 def has_validation(runs: Sequence[Settings]) -> bool:
     directory = RunDirectory(str(runs[0].workdir))
     own_split = directory.exists() and directory.record()["data"].get("validation_examples")
-    return bool(own_split) or all(settings.validation_examples for settings in runs)
+    return bool(own_split) or all(settings.validation_examples or settings.validation_dataset for settings in runs)
 
 
 def run_here(runs: Sequence[Settings]) -> list[str]:

@@ -6,15 +6,16 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Float, Int, Key, UInt8, UInt32
+from jaxtyping import Float, Int, Key, UInt, UInt32
 
 
 class Distribution(abc.ABC):
     """A distribution over one pixel's colours, each from 0 to `levels - 1`.
 
-    To serve `n_bits` below 8, set `levels` in `for_network`.
+    To serve an `n_bits` other than 8, set `levels` in `for_network`.
     """
 
     levels: int = 256
@@ -30,6 +31,11 @@ class Distribution(abc.ABC):
     def width(self, channels: int) -> int:
         """How many outputs describe a pixel of 1 or 3 colours."""
 
+    @property
+    def dtype(self) -> np.dtype:
+        """Of its pixels."""
+        return np.min_scalar_type(self.levels - 1)
+
     def noise(self, channels: int) -> int:
         """How many uniform numbers `draw` takes for a pixel."""
         return 1 + channels
@@ -43,7 +49,7 @@ class Distribution(abc.ABC):
     @abc.abstractmethod
     def draw(
         self, outputs: Float[Array, "*pixels outputs"], uniform: Float[Array, "*pixels noise"], temperature: Array
-    ) -> UInt8[Array, "*pixels channels"]:
+    ) -> UInt[Array, "*pixels channels"]:
         """Turns uniform noise in (0, 1) into pixels that follow `log_prob` exactly, at temperature 1."""
 
     def pixel_bits(self, outputs: Array, pixels: Array) -> Float[Array, "*pixels"]:

@@ -75,7 +75,7 @@ class LogisticMixture(Distribution):
             noise = temperature * jax.scipy.special.logit(uniform[..., 1 + c, None])
             values = mixture.mean(c, self._scaled(colours)) + noise * jnp.exp(-mixture.log_sharpness[c])
             value = jnp.take_along_axis(values, component, axis=-1)
-            colours.append(jnp.clip(jnp.round((value + 1) * (top / 2)), 0, top).astype(jnp.uint8))
+            colours.append(jnp.clip(jnp.round((value + 1) * (top / 2)), 0, top).astype(self.dtype))
         return jnp.concatenate(colours, axis=-1)
 
     def _parameters(self, outputs: Array, channels: int) -> _Parameters:

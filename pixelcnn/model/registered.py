@@ -77,8 +77,9 @@ class Registered(Network):
             inputs = canvas, Given(self.one_hot(labels)), row, column
             return self.apply({"params": params, **cache}, *inputs, method="run", mutable="cache")
 
-        _, cache = jax.eval_shape(step, jnp.zeros(shape, jnp.uint8), jnp.int32(0), jnp.int32(0), {})
-        return sampling.in_raster_order(shape, step, jax.tree.map(jnp.zeros_like, cache), choose)
+        blank = jnp.zeros(shape, self.output_distribution.dtype)
+        _, cache = jax.eval_shape(step, blank, jnp.int32(0), jnp.int32(0), {})
+        return sampling.in_raster_order(blank, step, jax.tree.map(jnp.zeros_like, cache), choose)
 
     def _interceptor(self, keys: Array | None) -> Any:
         """Gives Flax's layers the run's arithmetic, and its dropout a key for each image."""

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import UInt8
+from jaxtyping import UInt
 
 from pixelcnn.model.network import Choose, Network, Params
 
-Images = UInt8[Array, "batch rows columns channels"]
+Images = UInt[Array, "batch rows columns channels"]
 
 
 def decode_plain(
@@ -24,11 +24,11 @@ def decode_plain(
         return outputs[:, row, column], None
 
     turns = shape[3] if network.output_distribution.is_chained else 1  # each settles one more colour
-    return in_raster_order(shape, outputs_at, None, choose, turns)
+    return in_raster_order(jnp.zeros(shape, network.output_distribution.dtype), outputs_at, None, choose, turns)
 
 
 def in_raster_order(
-    shape: tuple[int, ...], outputs_at: Callable[..., tuple[Array, Any]], cache: Any, choose: Choose, turns: int = 1
+    blank: Images, outputs_at: Callable[..., tuple[Array, Any]], cache: Any, choose: Choose, turns: int = 1
 ) -> tuple[Images, Any]:
     """`outputs_at(canvas, row, column, cache)` gives one pixel's outputs and the new cache."""
 
@@ -39,9 +39,9 @@ def in_raster_order(
         return (canvas.at[:, row, column].set(pixel), cache), record
 
     def do_row(state: tuple[Array, Any], row: Array) -> tuple[tuple[Array, Any], Any]:
-        columns = jnp.arange(shape[2], dtype=jnp.int32).repeat(turns)
+        columns = jnp.arange(blank.shape[2], dtype=jnp.int32).repeat(turns)
         state, records = lax.scan(functools.partial(do_pixel, row), state, columns)
         return state, jax.tree.map(lambda x: x[turns - 1 :: turns], records)
 
-    (images, _), records = lax.scan(do_row, (jnp.zeros(shape, jnp.uint8), cache), jnp.arange(shape[1], dtype=jnp.int32))
+    (images, _), records = lax.scan(do_row, (blank, cache), jnp.arange(blank.shape[1], dtype=jnp.int32))
     return images, records

@@ -38,7 +38,7 @@ class Softmax(Distribution):
         colours: list[Array] = []
         for c in range(1, uniform.shape[-1]):
             colours.append(categorical(self._logits(outputs, colours), uniform[..., c, None], temperature))
-        return jnp.concatenate(colours, axis=-1).astype(jnp.uint8)
+        return jnp.concatenate(colours, axis=-1).astype(self.dtype)
 
     def _logits(self, outputs: Array, earlier: Sequence[Array]) -> Array:
         """Those of the next colour, given the values (..., 1) of the colours before it."""

@@ -37,9 +37,13 @@ def write(path: files.PathLike, model: SavedModel) -> None:
 
 def _for_sharing(settings: Settings) -> Settings:
     """Without the author's folders and addresses. The data and the parent model keep their last name."""
-    path, mark, hints = settings.dataset.partition("::")
+
+    def last_name(dataset: str) -> str:
+        path, mark, hints = dataset.partition("::")
+        return f"./{pathlib.PurePath(path).name}{mark}{hints}" if is_path(dataset) else dataset
+
     return settings.replace(
-        dataset=f"./{pathlib.PurePath(path).name}{mark}{hints}" if is_path(settings.dataset) else settings.dataset,
+        **{name: last_name(dataset) for name, dataset in settings.datasets().items()},
         init_from=settings.init_from and pathlib.PurePath(settings.init_from).name,
         **dict.fromkeys(("workdir", "data_dir", *CLUSTER)),
     )
@@ -68,11 +72,14 @@ def read(path: epath.Path) -> SavedModel:
 def describe(path: epath.Path) -> Description:
     """From the header alone. Data that the file knows only by name is looked for in its folder and those above."""
     description = _description(_metadata(path), path)
-    dataset = description.settings.dataset
-    if dataset.startswith("./") and not files.is_remote(path):
-        places = (folder / dataset for folder in pathlib.Path(path).parents)
-        dataset = str(next((place for place in places if Request.of(str(place)).path.exists()), dataset))
-    return dataclasses.replace(description, settings=description.settings.replace(dataset=dataset))
+
+    def found(dataset: str) -> str:
+        is_by_name = dataset.startswith("./") and not files.is_remote(path)
+        places = (folder / dataset for folder in pathlib.Path(path).parents if is_by_name)
+        return str(next((place for place in places if Request.of(str(place)).path.exists()), dataset))
+
+    settings = description.settings.replace(**{name: found(x) for name, x in description.settings.datasets().items()})
+    return dataclasses.replace(description, settings=settings)
 
 
 def _metadata(path: epath.Path) -> dict[str, str]:

@@ -1,13 +1,15 @@
 """Images and per-pixel maps as files."""
 
 import collections
+import hashlib
 import math
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
-from PIL import Image, PngImagePlugin
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from pixelcnn import files
 from pixelcnn.data.split import Images, Split
@@ -16,7 +18,7 @@ _MARK = ("Software", "pixelcnn")
 
 
 def stretched(images: Images, n_bits: int) -> Images:
-    """Levels as a viewer should show them, from 0 to 255. Dropping the low bits gives them back."""
+    """Levels as a viewer should show them, from 0 to 255. Up to 8 bits, dropping the low ones gives them back."""
     return images if n_bits == 8 else np.round(np.linspace(0, 255, 2**n_bits)).astype(np.uint8)[images]
 
 
@@ -27,6 +29,23 @@ def grid(images: Images) -> np.ndarray:
     cells = np.pad(images, ((0, -count % across), (0, gap), (0, gap), (0, 0)), constant_values=255)
     sheet = cells.reshape(-1, across, rows + gap, columns + gap, channels).swapaxes(1, 2)
     return sheet.reshape(-1, across * (columns + gap), channels)[:-gap, :-gap]
+
+
+def captioned(images: Images, captions: Sequence[str]) -> Image.Image:
+    """Eight images in a row, enlarged or reduced to one size, each above its caption."""
+    import matplotlib  # for its font, which has more alphabets than Pillow's own
+
+    font = ImageFont.truetype(os.path.join(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 11)
+    side, across = 128, min(8, len(images))
+    width, height = side + 4, side + 20
+    sheet = Image.new("RGB", (across * width, math.ceil(len(images) / across) * height), "white")
+    for number, (image, caption) in enumerate(zip(images, captions, strict=True)):
+        cell, scale = Image.new("RGB", (width - 2, height), "white"), side / max(image.shape[:2])
+        size = max(1, round(image.shape[1] * scale)), max(1, round(image.shape[0] * scale))
+        cell.paste(Image.fromarray(image[..., 0] if image.shape[2] == 1 else image).resize(size, 0), (2, 2))
+        ImageDraw.Draw(cell).text((2, side + 4), "".join(filter(str.isprintable, caption[:40])), "black", font)
+        sheet.paste(cell, (number % across * width, number // across * height))
+    return sheet
 
 
 def write_png(path: files.PathLike, image: np.ndarray | Image.Image, **options: Any) -> None:
@@ -60,8 +79,16 @@ def file_names(images: Split) -> list[str]:
             taken[first.casefold()] += 1
             name = f"{first}-{taken[first.casefold()]}"
         taken[name.casefold()] = 1
-        names.append(f"{name}.png")
+        names.append(_short_enough(name) + ".png")
     return names
+
+
+def _short_enough(name: str) -> str:
+    """A file's name takes 255 bytes at most. A hash of what is cut keeps two names apart."""
+    folder, slash, own = name.rpartition("/")
+    if len(whole := os.fsencode(own)) > 250:
+        own = f"{whole[:240].decode(errors='ignore')}-{hashlib.sha256(whole).hexdigest()[:8]}"
+    return folder + slash + own
 
 
 def _numbered(count: int) -> list[str]:
@@ -69,10 +96,10 @@ def _numbered(count: int) -> list[str]:
 
 
 def write(path: str, images: Images, n_bits: int = 8, names: Sequence[str] = ()) -> None:
-    """As a grid, an array of levels or a folder, by the path's ending."""
+    """As a grid, an array of levels or a folder, by the path's ending. A folder's files keep every bit."""
     if is_folder(path):
         for name, image in zip(names or _numbered(len(images)), images, strict=True):
-            write_png(files.absolute(path) / name, stretched(image, n_bits))
+            write_png(files.absolute(path) / name, stretched(image, n_bits) if n_bits <= 8 else image)
     elif path.lower().endswith(".png"):
         write_png(path, grid(stretched(images, n_bits)))
     else:

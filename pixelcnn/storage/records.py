@@ -30,7 +30,8 @@ class _Data(TypedDict, total=False):
     validation_in_train: _Count
     image_shape: tuple[_Side, _Side, Literal[1, 3]]
     classes: list[str]
-    reader_version: Literal[1, 2]
+    reader_version: Literal[1, 2, 3]
+    dropped_bits: Annotated[int, msgspec.Meta(ge=0, le=15)]
 
 
 class _Devices(TypedDict):

@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 _STEP = r"(0|[1-9][0-9]*)"
 _ARRAYS = r"data-[0-9a-f]{16}\.npz"
 _OWN_FILE = re.compile(
-    r"config\.json|run\.json|metrics\.jsonl|train\.log|\.lock|events\.out\.tfevents\..*"
+    r"config\.json|run\.json|metrics\.jsonl|train\.log|training_images\.png|\.lock|events\.out\.tfevents\..*"
     rf"|{_ARRAYS}|(checkpoints|damaged|plugins)(/.*)?|samples(/{_STEP}\.png)?"
 )
 
@@ -48,6 +48,7 @@ class RunDirectory:
         self.record_file = self.path / "run.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.log_file = self.path / "train.log"  # a sweep keeps the run's output here
+        self.data_picture = self.path / "training_images.png"
         self.checkpoints = self.path / "checkpoints"
 
     def __str__(self) -> str:
@@ -98,7 +99,7 @@ class RunDirectory:
         if self.record_file.exists():
             self.record()
             return
-        for name in ("config.json", "metrics.jsonl", "checkpoints", "samples", "damaged"):
+        for name in ("config.json", "metrics.jsonl", "training_images.png", "checkpoints", "samples", "damaged"):
             path = self.path / name
             if path.exists() and (not path.is_dir() or any(path.iterdir())):
                 raise UserError(f"{self} holds {name}, but has no run.json, so it is not a run: choose another workdir")

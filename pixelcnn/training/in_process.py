@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 import jax
 import numpy as np
@@ -94,6 +95,8 @@ def _file_for(arrays: Mapping[str, np.ndarray], folder: str) -> Path:
 def _staged(arrays: dict[str, Any], settings: Settings) -> Iterator[Path]:
     """The arrays' file, outside the run. The job takes a copy once it holds the lock and has accepted them."""
     with tempfile.TemporaryDirectory(prefix="pixelcnn-") as scratch:
-        with files.replacing(path := Path(scratch, Path(settings.dataset).name)) as file:
-            np.savez(file, **arrays)
+        with files.replacing(path := Path(scratch, Path(settings.dataset).name)) as file, ZipFile(file, "w") as archive:
+            for name, array in arrays.items():  # np.savez would take some names for its own arguments
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
         yield path

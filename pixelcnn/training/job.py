@@ -1,6 +1,7 @@
 """Everything about a run that follows from its settings, worked out before any compile."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -49,8 +50,8 @@ class Job:
     def prepare(cls, settings: Settings, run: RunDirectory) -> "Job":
         images_per_device(settings.batch_size, jax.device_count())  # these two refuse before any download
         build_network(settings, 0)
-        if is_path(settings.dataset) and not run.has_progress():
-            run.require_apart_from(settings.dataset, lambda: files_of(settings.dataset))
+        for path in () if run.has_progress() else filter(is_path, settings.datasets().values()):
+            run.require_apart_from(path, functools.partial(files_of, path))
         parent, data = _parent_and_data(settings, run)
         total_steps = settings.total_steps(len(data.train))
         network = build_network(settings, len(data.classes))
@@ -148,7 +149,7 @@ def fill_bucket(settings: Settings, run: RunDirectory) -> None:
     """The leader reads the data first, so that the other hosts find it in the bucket and download nothing."""
     if jax.process_count() > 1 and tfds.is_kept_in_bucket(settings.dataset, settings.data_dir):
         images_per_device(settings.batch_size, jax.device_count())
-        if not is_path(settings.dataset):
+        if not all(map(is_path, settings.datasets().values())):
             _parent_and_data(settings, run)
 
 

@@ -64,7 +64,7 @@ def resolve(base: Config | None, given: Mapping[str, Any], resume: str | os.Path
     for kind, name in settings.parts().items():
         registry.require(kind, name)
     # So that the run can be evaluated and resumed from any folder.
-    paths = ["data_dir", *(["dataset"] if is_path(settings.dataset) else [])]
+    paths = ["data_dir", *(name for name, x in settings.datasets().items() if is_path(x))]
     return settings.replace(**{name: str(files.absolute(x)) for name in paths if (x := getattr(settings, name))})
 
 

@@ -13,6 +13,8 @@ import numpy as np
 from pixelcnn import console
 from pixelcnn.config import PUBLISHED_BPD
 from pixelcnn.data import cifar
+from pixelcnn.data.augmentation import augment
+from pixelcnn.data.order import epoch_order
 from pixelcnn.parallel import devices, hosts
 from pixelcnn.storage import checkpoints, pictures
 from pixelcnn.storage.logs import Events
@@ -22,6 +24,7 @@ from pixelcnn.training import provenance
 from pixelcnn.training.job import Job
 from pixelcnn.training.state import TrainState
 
+_SHOWN = 24
 _for_tensorboard = console.optional("writing for TensorBoard")
 
 
@@ -45,7 +48,19 @@ class Recorder(contextlib.ExitStack):
         self._retention = checkpoints.Retention(self._job.settings.keep_checkpoints, kept_every)
         self._metrics, self._events = MetricsLog(self.run.metrics_file, step, callback), Events(self.run.path, step)
         self.callback(self._close)
+        self._show_data()
         self._writer = self.enter_context(contextlib.closing(checkpoints.Writer(self.run, self._retention)))
+
+    @console.optional("drawing the training images")
+    def _show_data(self) -> None:
+        """So that data that was read transposed, scrambled or mislabelled is plain at once."""
+        job, train = self._job, self._job.data.train
+        if not self.run.data_picture.exists():
+            chosen = train[epoch_order(job.settings.seed, 0, len(train))[:_SHOWN]]
+            images = pictures.stretched(augment(chosen, job.settings, 1, np.arange(len(chosen))), job.settings.n_bits)
+            names = [""] * len(chosen) if chosen.labels is None else [job.data.classes[i] for i in chosen.labels]
+            pictures.write_png(self.run.data_picture, pictures.captioned(images, names))
+            console.say(f"Some training images, as the network gets them, are in {self.run.data_picture}")
 
     def _close(self) -> None:
         if peak := (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
@@ -122,7 +137,7 @@ class Recorder(contextlib.ExitStack):
 def _about_scores(job: Job, line: Line) -> str:
     text = f"step {line['step']:,}: test {line['test_bpd']:.4f} bits/dim on {line['test_examples']:,} images"
     facts, n_bits = job.data.facts, job.settings.n_bits
-    if n_bits < 8:
+    if n_bits != 8:
         text += f" at {n_bits} bit{'s' * (n_bits > 1)}"
     if n_bits == 1 and job.data.test.sizes is None:
         text += f" ({line['test_bpd'] * math.prod(job.data.test.shape) * math.log(2):.2f} nats an image)"

@@ -3,6 +3,7 @@
 from typing import Any
 
 from pixelcnn import console, files
+from pixelcnn.config import DATASETS
 from pixelcnn.errors import UserError
 from pixelcnn.storage import checkpoints
 from pixelcnn.storage.run_directory import RunDirectory
@@ -56,20 +57,17 @@ def starting_point(job: Job, run: RunDirectory, stored: dict[str, Any], template
 def _changes(job: Job, run: RunDirectory, stored: dict[str, Any]) -> list[str]:
     was, now = run.settings().defining(), job.settings.defining()
     # Paths differ between machines, so what they hold is compared.
-    same = {
-        "dataset": stored["data"]["hash"] == job.data.facts["hash"],
-        "init_from": stored.get("parent") == job.parent,
-    }
+    same = dict.fromkeys(DATASETS, stored["data"]["hash"] == job.data.facts["hash"])
+    same["init_from"] = stored.get("parent") == job.parent
     changes = [
         f"{name} was {was[name]}, now {now[name]}"
         for name in was.keys() & now.keys() - same.keys()
         if was[name] != now[name]
     ]
-    for name in same:
-        if not same[name] and was[name] != now[name]:
-            changes.append(f"{name} was {was[name]}, now {now[name]}")
-        elif not same[name] and not changes:
-            changes.append(f"{name} {now[name]} no longer holds the same content")
+    differing = [name for name in same if not same[name] and (was[name] or now[name])]
+    changes += [f"{name} was {was[name]}, now {now[name]}" for name in differing if was[name] != now[name]]
+    if differing and not changes:
+        return [" or ".join(f"{name} {now[name]}" for name in differing) + " no longer holds the same content"]
     return changes
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from clu import metrics
 from jax import Array, lax
-from jaxtyping import Float, Int, Key, UInt8
+from jaxtyping import Float, Int, Key, UInt
 
 from pixelcnn import runtime
 from pixelcnn.config import Settings
@@ -24,7 +24,7 @@ from pixelcnn.training.state import TrainState
 class Batch(NamedTuple):
     """One device's share of the global batch."""
 
-    images: UInt8[Any, "microbatches images rows columns channels"]
+    images: UInt[Any, "microbatches images rows columns channels"]
     labels: Int[Any, "microbatches images"] | None
     positions: Int[Any, "microbatches images"]  # in the global batch
 
@@ -127,7 +127,8 @@ def lower(update: Update, images: tuple[int, ...], devices: Sequence[Any]) -> ja
     """The step's program, from the shape of `Batch.images` alone. The devices need not be attached."""
     state = TrainState.template(update, parameter_shapes(update.network, images[-1]))
     numbers = jax.ShapeDtypeStruct(images[:2], np.int32)
-    batch = Batch(jax.ShapeDtypeStruct(images, np.uint8), numbers if update.network.n_classes else None, numbers)
+    pixels = jax.ShapeDtypeStruct(images, update.network.output_distribution.dtype)
+    batch = Batch(pixels, numbers if update.network.n_classes else None, numbers)
     arguments = state, batch, Controls.at(Settings(), 1, 1)
     arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(devices), *x.shape), x.dtype), arguments)
     return build(update, devices).lower(*arguments)

@@ -168,29 +168,40 @@ def test_16_bit_colour_that_was_prepared_as_8_is_refused_for_a_deep_model(shared
         open_source(f"{tmp_path}/prepared", n_bits=16)
 
 
-def given_to_a_model(images, n_bits, dropped, how, tmp_path):
+def given_to_a_model(images, n_bits, dropped, tmp_path):
     facts = {"image_shape": [8, 8, 1], "classes": [], "dropped_bits": dropped}
-    if how == "from Python":
-        return depth.as_levels(images, n_bits, facts).images()
     np.save(tmp_path / "x.npy", images)
     model = Description(Settings(n_bits=n_bits), {"data": facts})
     return selection.other_images(model, f"{tmp_path}/x.npy", "test", None).images()
 
 
-@pytest.mark.parametrize("how", ["from Python", "from a file"])
 @pytest.mark.parametrize(("n_bits", "dropped", "dtype"), [(5, 3, "u1"), (8, 0, "u1"), (12, 4, "u2"), (12, 0, "u2")])
-def test_a_dark_image_has_the_same_levels_alone_and_beside_a_bright_one(n_bits, dropped, dtype, how, tmp_path, capfd):
+def test_a_dark_image_has_the_same_levels_alone_and_beside_a_bright_one(n_bits, dropped, dtype, tmp_path, capfd):
     dark = ALL[:1].astype(int) // 2
     for images in (np.concatenate([dark, dark * 0 + 2 ** (n_bits + dropped) - 1]), dark):
-        found = given_to_a_model(images, n_bits, dropped, how, tmp_path)
+        found = given_to_a_model(images, n_bits, dropped, tmp_path)
         np.testing.assert_array_equal(found[:1], (dark >> dropped).astype(dtype), strict=True)
     assert capfd.readouterr().err.count(f"if they are its levels, 0 to {2**n_bits - 1}, pass x << {dropped}") == bool(
         dropped
     )
 
 
-@pytest.mark.parametrize("how", ["from Python", "from a file"])
 @pytest.mark.parametrize(("n_bits", "images", "words"), [(5, ALL, "0 to 31.*>> 3"), (12, deep(16), "0 to 4095.*>> 4")])
-def test_values_past_the_training_datas_scale_are_refused(n_bits, images, words, how, tmp_path):
+def test_values_past_the_training_datas_scale_are_refused(n_bits, images, words, tmp_path):
     with pytest.raises(UserError, match=words):
-        given_to_a_model(images, n_bits, 0, how, tmp_path)
+        given_to_a_model(images, n_bits, 0, tmp_path)
+
+
+@pytest.mark.parametrize(("n_bits", "recorded", "dropped"), [(5, 3, 3), (5, 0, 3), (12, 4, 4)])
+def test_arrays_from_python_are_levels_unless_they_are_past_them(n_bits, recorded, dropped):
+    def levels(images):
+        return depth.as_levels(Split.of(images, deep=True), n_bits, recorded).images()
+
+    full = np.full((1, 8, 8, 1), 2 ** (n_bits + dropped) - 1)
+    np.testing.assert_array_equal([levels(full), levels(full >> dropped)], [full >> dropped] * 2)
+
+
+@pytest.mark.parametrize("n_bits", [8, 12])
+def test_arrays_from_python_past_any_known_scale_are_refused(n_bits):
+    with pytest.raises(UserError, match=f"0 to {2**n_bits - 1}"):
+        depth.as_levels(Split.of(deep(16), deep=True), n_bits, 0)

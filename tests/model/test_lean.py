@@ -140,7 +140,7 @@ class TestTrained:
         images = [smooth_images(1, shape)[0] for shape in ((5, 9, 3), (100, 90, 3))]
         split = Split.of_any_sizes(images, labels=np.int32([1, 1]))
         found = scoring.Scores.of(scoring.batches(model.network, devices.share(model.params), split, tile=64)).per_image
-        whole = [-model.log_prob(image, 1) / image.size / np.log(2) for image in images]
+        whole = [-float(model.log_prob(image, 1)) / image.size / np.log(2) for image in images]
         assert found.tolist() == [pytest.approx(whole[0], abs=1e-5), pytest.approx(whole[1], abs=0.01)]
 
     def test_the_gradient_of_log_prob_matches_finite_differences(self, model):

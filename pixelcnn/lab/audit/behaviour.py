@@ -124,7 +124,7 @@ def samplers(subject: Subject) -> Check:
 
 def compiled_against_op_by_op(subject: Subject) -> Check:
     ordinary = jax.tree.map(lambda x: x[None], subject.batch(2))
-    images, top = ordinary.images, np.uint8(subject.top)
+    images, top = ordinary.images, ordinary.images.dtype.type(subject.top)
     cases = {"ordinary": images, "black": images * 0, "white": images | top, "saturated": (images > top // 2) * top}
 
     def gradient(params: object, batch: step.Batch) -> tuple[jax.Array, object]:

@@ -12,7 +12,7 @@ from pixelcnn.model.precision import Arithmetic, Policy
 from pixelcnn.training import step
 from pixelcnn.training.optimizer import Update
 
-_INTEGERS = {"i1", "i8", "ui8", "i32", "ui32", "i64", "ui64", "index"}  # a library call's layouts are of type index
+_INTEGERS = {"i1", "i8", "ui8", "ui16", "i32", "ui32", "i64", "ui64", "index"}  # the last is in library calls
 
 
 class Product(NamedTuple):

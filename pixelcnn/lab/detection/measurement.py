@@ -48,6 +48,8 @@ def _bits_per_dim(model: TrainedModel, images: Split, batch_size: int | None) ->
 
 
 def _compressed_bits(image: np.ndarray, codec: str) -> int:
+    if image.dtype == np.uint16:  # these codecs take 8 bits, so they get the high bytes above the low ones
+        image = np.concatenate([image >> 8, image & 255]).astype(np.uint8)
     content = io.BytesIO()
     for row, column in itertools.product(*(range(0, length, _BLOCK) for length in image.shape[:2])):
         block = image[row : row + _BLOCK, column : column + _BLOCK]

@@ -66,7 +66,7 @@ def plan(settings: Settings, topology: str | None = None) -> dict[str, Any]:
 
 def _data(settings: Settings) -> tuple[int, cost.Shape, int]:
     """Training images, their shape, and classes. CIFAR-10's are known without a download."""
-    if settings.dataset == "cifar10":
+    if settings.datasets() == {"dataset": "cifar10"}:
         if settings.image_size not in (None, 32):
             raise UserError("image_size resizes image files only, and cifar10 holds arrays")
         return 50_000 - settings.validation_examples, (32, 32, 3), 10

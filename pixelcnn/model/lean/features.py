@@ -16,11 +16,11 @@ Planes = Float[Array, "channels pixels"]
 
 NEIGHBOURS = (LEFT, ABOVE, (-1, -1), (-1, 1), (0, -2), (-2, 0), (-1, -2), (-1, 2), (-2, -1), (-2, 1), (-2, -2), (-2, 2))
 
-_SPREAD = np.float32([0.15, 0.15, 0.075, 0.075, 0.075, 0.075])[:, None, None]  # weights of the first neighbours
+_SPREAD = np.array([0.15, 0.15, 0.075, 0.075, 0.075, 0.075], np.float32)[:, None, None]  # of the first neighbours
 # One for each plane.
-_LEAST_SPREAD = np.float32([0.5, 0.25, 0.25])[:, None]
-_RESIDUAL_OUTSIDE = np.float32([8, 2, 2])[:, None]
-_USUAL_LOG_SPREAD = np.float32([1.5, 0, 0])[:, None]
+_LEAST_SPREAD = np.array([0.5, 0.25, 0.25], np.float32)[:, None]
+_RESIDUAL_OUTSIDE = np.array([8, 2, 2], np.float32)[:, None]
+_USUAL_LOG_SPREAD = np.array([1.5, 0, 0], np.float32)[:, None]
 
 
 class Neighbourhood(NamedTuple):
@@ -35,7 +35,7 @@ class Neighbourhood(NamedTuple):
 def observe(grid: Grid, channels: int, levels: int) -> tuple[Neighbourhood, Float[Array, "features pixels"]]:
     unit, top = levels / 256, levels - 1
     # A neighbour outside the image is replaced by the pixel above, or else the one to the left, or else grey.
-    [left] = grid.around(planes, [LEFT], np.float32([top / 2, 0, 0])[:channels, None])
+    [left] = grid.around(planes, [LEFT], np.array([top / 2, 0, 0], np.float32)[:channels, None])
     [nearest] = grid.around(planes, [ABOVE], left)
     around = jnp.stack(grid.around(planes, NEIGHBOURS, nearest))
     anchor = lax.optimization_barrier(0.8 * (around[0] + around[1]) - 0.6 * around[2])
@@ -45,7 +45,7 @@ def observe(grid: Grid, channels: int, levels: int) -> tuple[Neighbourhood, Floa
 
     near = NEIGHBOURS[: len(_SPREAD)]
     sizes = jnp.stack(grid.around(lambda colours: abs(residual(colours)), near, unit * _RESIDUAL_OUTSIDE[:channels]))
-    spread = _LEAST_SPREAD[:channels] + (sizes * _SPREAD).sum(axis=0)
+    spread = (sizes * _SPREAD).sum(axis=0) + _LEAST_SPREAD[:channels]
     errors, level = jnp.stack(grid.around(residual, near)) / spread, jnp.cumsum(anchor, axis=0)
     row, column, to_the_right = grid.row, grid.column, grid.columns - 1 - grid.column
     features = [

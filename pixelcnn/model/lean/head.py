@@ -94,4 +94,4 @@ class ChainedMixture(Distribution):
             mean, log_scale = (jnp.take_along_axis(x, component, axis=-1) for x in (means, log_scales))
             noise = jax.scipy.special.logit(uniform[..., 2 * c + 1, None])
             colours.append(mean + temperature * noise * jnp.exp(log_scale))
-        return jnp.clip(jnp.round(jnp.concatenate(colours, axis=-1)), 0, self.levels - 1).astype(jnp.uint8)
+        return jnp.clip(jnp.round(jnp.concatenate(colours, axis=-1)), 0, self.levels - 1).astype(self.dtype)

@@ -82,7 +82,8 @@ class Block(nn.Module):
 
         y = normalized(x)
         taps = self.param("taps", _first_taps, width)[..., None]
-        around = sum(tap * other for tap, other in zip(taps, (*grid.around(lambda _: y, _TAPS), y), strict=True))
+        others = zip(taps[:-1], grid.around(lambda _: y, _TAPS), strict=True)
+        around = sum((tap * other for tap, other in others), taps[-1] * y)
         hidden = gated(dense(EXPANSION * width, name="gate")(around), dense(EXPANSION * width, name="value")(y))
         hidden = hidden if dropout is None else hidden * dropout
         return x + dense(width, scale=0.3, use_bias=False, name="project")(hidden)

@@ -37,7 +37,7 @@ def decode(
         streams = call(lambda net: net.stem(view, Context()))
         return _around((streams, view), row, column, width, _HERE)[0]
 
-    blank = jnp.zeros(shape, jnp.uint8)
+    blank = jnp.zeros(shape, network.output_distribution.dtype)
     recorded = LayerRecorder()
     call("traverse", blank, Context(recorded, one_hot))
     pixel_layers = PixelByPixel.split_layers(recorded)
