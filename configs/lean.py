@@ -2,7 +2,7 @@
 
     python train.py --config=lean
 
-docs/lean.md has its score, and the reason for each setting.
+docs/lean.md has its score.
 """
 
 from pixelcnn.config import ConfigDict, default_config
@@ -16,10 +16,10 @@ def get_config() -> ConfigDict:
         n_logistic_mix=6,
         dropout_rate=0.0,
         batch_size=4,
-        num_steps=8000,
+        num_steps=7600,
         optimizer="muon_all",
-        learning_rate=0.01,
-        weight_decay=0.06,
+        learning_rate=0.009,
+        weight_decay=0.08,
         schedule="linear",
         warmup_steps=20,
         beta1=0.9,
@@ -27,7 +27,7 @@ def get_config() -> ConfigDict:
         clip_norm=1.0,
         polyak_decay=0.0,
         log_every_steps=500,
-        eval_every_steps=100_000,
+        eval_every_steps=7600,
         sample_every_steps=0,
         checkpoint_every_steps=2000,
     )

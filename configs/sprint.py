@@ -1,4 +1,4 @@
-"""The best CIFAR-10 score that we have found in 15 minutes on 2 cores, from launch to exit.
+"""The U-Net's best CIFAR-10 score in 15 minutes on 2 cores, from launch to exit.
 
     python train.py --config=sprint
 

@@ -7,7 +7,7 @@ import pathlib
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 import fsspec
@@ -44,9 +44,24 @@ def plainly_named(folder: epath.Path) -> Iterator[epath.Path]:
     if is_remote(folder):
         yield folder
         return
-    with tempfile.TemporaryDirectory(prefix="pixelcnn-", ignore_cleanup_errors=True) as scratch:
-        os.symlink(folder, link := os.path.join(scratch, "folder"))
-        yield epath.Path(link)
+    with linked({"folder": folder}) as scratch:
+        yield scratch / "folder"
+
+
+@contextlib.contextmanager
+def linked(targets: Mapping[str, PathLike]) -> Iterator[epath.Path]:
+    """A temporary folder of links with these names."""
+    with contextlib.ExitStack() as stack:
+        try:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="pixelcnn-", ignore_cleanup_errors=True))
+            for name, target in targets.items():
+                os.symlink(target, os.path.join(scratch, name))
+        except OSError as error:
+            reason = error.strerror
+        else:
+            yield epath.Path(scratch)
+            return
+    raise UserError(f"cannot make a temporary folder ({reason}): set TMPDIR")  # with no cause that looks like damage
 
 
 @contextlib.contextmanager

@@ -28,8 +28,10 @@ from workloads import seconds, watch
 
 from pixelcnn import runtime
 from pixelcnn.config import Settings
+from pixelcnn.model.network import build_network, products
 from pixelcnn.storage import metrics
 from pixelcnn.storage.run_directory import RunDirectory
+from pixelcnn.training import recipe
 
 DEFAULT = Settings.of({"batch_size": 4})
 SMALL = Settings.of({"n_resnet": 1, "n_feature": 32, "n_logistic_mix": 5, "batch_size": 16})
@@ -89,6 +91,16 @@ class Benchmark:
         return self._race(
             {"score": timer(workloads.score(settings), 1), "sample": timer(workloads.sample(settings), 1)}
         )
+
+    def lean(self) -> dict[str, Any]:
+        """The preset's step as a share of the matrix product's rate; and drawing 16 images, in scoring passes."""
+        settings = recipe.resolve("lean", {})
+        sixteen = settings.replace(batch_size=16)
+        work = {"score": workloads.score(sixteen), "sample": workloads.sample(sixteen)}
+        work["step"] = workloads.train_step(settings)
+        found = self._race({name: timer(one, 9) for name, one in work.items()})
+        flops = settings.batch_size * products(build_network(settings, 0), workloads.SHAPE).training_flops
+        return found | {"share_of_matmul": flops / 1e9 / found["seconds"]["step"] / found["matmul_gflops"]}
 
     def emulation(self) -> dict[str, Any]:
         steps = {name: workloads.train_step(self._large.replace(precision=name)) for name in ("fp32", "bf16", "mixed")}

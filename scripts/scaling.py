@@ -10,8 +10,10 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from pixelcnn import files
+from pixelcnn.config import PUBLISHED_BPD
 
-_ROW = r"^\|.*\| ([\d.]+e\d+) \| *([\d.]*) \| ([\d.]+) \|$"  # flags, FLOP, direct (or nothing), relative
+_ROW = r"^\| `(\w+)` \|.*\| ([\d.]+e\d+) \| ([\d.]+) \|$"  # network, flags, FLOP, score
+_PUBLISHED = {"PixelCNN": 3.14, "Gated PixelCNN": 3.03, "PixelCNN++": PUBLISHED_BPD}
 
 
 def main() -> None:
@@ -21,13 +23,14 @@ def main() -> None:
     options = parser.parse_args()
     rows = re.findall(_ROW, options.page.read_text(), re.MULTILINE)
 
-    figure = Figure(figsize=(5.6, 3.6), layout="constrained")
+    figure = Figure(figsize=(6.4, 4.8), layout="constrained")
     axes = figure.subplots()
-    for column, name in enumerate(("direct", "relative"), 1):
-        points = [(float(row[0]), float(row[column])) for row in rows if row[column]]
-        axes.plot(*zip(*points, strict=True), "o-", label=f"prediction={name}")
-        for point in points:
-            axes.annotate(f"{point[1]:.3f}", point, xytext=(4, 5), textcoords="offset points", fontsize=9)
+    for name, marker in zip(dict.fromkeys(row[0] for row in rows), "so^", strict=True):
+        points = [(float(flop), float(score)) for network, flop, score in rows if network == name]
+        axes.plot(*zip(*points, strict=True), f"{marker}-", label=name)
+    for name, score in _PUBLISHED.items():
+        axes.axhline(score, color="grey", linestyle="--", linewidth=0.8)
+        axes.text(0.01, score, f"{name}, published: {score}", transform=axes.get_yaxis_transform(), va="bottom")
     axes.set(xscale="log", xlabel="training FLOP", ylabel="test bits/dim")
     axes.spines[["top", "right"]].set_visible(False)
     axes.margins(0.1)

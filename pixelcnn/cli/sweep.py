@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from pixelcnn import console
     from pixelcnn.lab import sweep
+    from pixelcnn.model.network import build_network
 
     root, varied = arguments.given.get("workdir"), sweep.parse_vary(arguments.vary)
     if not root:
@@ -39,6 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
         console.warn(f"with this schedule, runs that differ in {same[0]} are one run, and the report treats them so")
     for settings in runs:
         paths.check_workdir(str(settings.workdir))
+        build_network(settings, 0)  # refuses a setting that the network has no use for
     sweep.require_unchanged_data(runs)
     missing = [settings for settings in runs if not sweep.outcome(settings)]
     console.say(f"{len(runs)} runs: {len(runs) - len(missing)} done, {len(missing)} to do.")

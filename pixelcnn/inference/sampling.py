@@ -70,7 +70,9 @@ def _check(network: Network, shared: Any, batch: Any, drawn: Any) -> None:
     images, cached = map(np.asarray, drawn if network == exact else _draw(exact, True)(shared, batch))
     rows = max(1, _CHECKED_PIXELS // images.shape[2])
     whole = np.asarray(_outputs(exact)(shared[0], (images[first, :rows], batch[1])))[0]
-    if np.linalg.norm(cached[0, :rows] - whole) > _TOLERANCE * np.linalg.norm(whole):
+    # Each output is judged by its own size, since some networks give means in levels beside logits.
+    errors, sizes = (np.linalg.norm(x, axis=(0, 1)) for x in (cached[0, :rows] - whole, np.abs(whole) + 1))
+    if not (errors <= _TOLERANCE * sizes).all():
         raise UserError(
             "the cached sampler does not compute what the network does, so its images would be wrong: "
             "use --sampler=plain"

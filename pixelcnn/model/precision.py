@@ -143,7 +143,7 @@ class Policy:
     Attributes:
         name: a value of the `precision` setting.
         platform: "cpu", "gpu" or "tpu": where the program will run.
-        only: if set, the one part that `name` applies to, the rest being float32: one of `Network.groups`.
+        only: if set, the one part that `name` applies to, the rest being float32: one of `Traits.groups`.
     """
 
     name: str

@@ -58,17 +58,19 @@ class Registered(Network):
 
     def calibrate(self, params: Params, images: np.ndarray, labels: Any, dropout_keys: Array) -> Params:
         """Refuses a module that sees what it predicts, since its scores would look good and mean nothing."""
-        generator, (rows, columns) = np.random.default_rng(0), (4, 5)
+        if dotted := [key.key for path, _ in jax.tree.leaves_with_path(params) for key in path if "." in key.key]:
+            raise UserError(f"checkpoints cannot hold a layer or parameter with a dot in its name, as {dotted[0]} has")
+        generator, (rows, columns), exact = np.random.default_rng(0), (4, 5), self.clone(precision="fp32")
         shaken = jax.tree.map(lambda x: x + generator.normal(0, 0.1, x.shape).astype(x.dtype), params)  # none stays 0
-        forward = jax.jit(lambda x: self.apply({"params": shaken}, x, None if labels is None else labels[:1])[0])
+        forward = jax.jit(lambda x: exact.apply({"params": shaken}, x, None if labels is None else labels[:1])[0])
         image = generator.integers(0, 2**self.n_bits, (1, rows, columns, images.shape[-1]), images.dtype)
         for row, column in np.ndindex(rows, columns):
             from_here = (np.arange(rows * columns) >= row * columns + column).reshape(rows, columns, 1)
-            before, after = (np.asarray(forward(x))[row, column] for x in (image, image ^ from_here))
-            if not np.array_equal(before, after, equal_nan=True):
+            changed = np.where(from_here, image ^ 2 ** (self.n_bits - 1), image)
+            if not np.array_equal(*(np.asarray(forward(x))[row, column] for x in (image, changed))):
                 raise UserError(
                     f"{self.module.__name__} is not causal: its outputs at row {row}, column {column} "
-                    "depend on that pixel or a later one"
+                    "depend on that pixel or a later one, or are not finite"
                 )
         return params
 

@@ -8,11 +8,9 @@ import contextlib
 import dataclasses
 import itertools
 import json
-import pathlib
 import re
-import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,18 +61,12 @@ def read(run: RunDirectory, step: int, items: Iterable[str] = ITEMS) -> dict[str
     return found
 
 
-@contextlib.contextmanager
-def _for_reading(item: epath.Path) -> Iterator[epath.Path]:
+def _for_reading(item: epath.Path) -> contextlib.AbstractContextManager[epath.Path]:
     """Under a path with brackets, releases 1.0 and 1.1 wrote the host's own store and no index of all hosts' stores."""
     own = item / "ocdbt.process_0"
     if files.is_remote(item) or (item / "manifest.ocdbt").exists() or not own.is_dir():
-        with files.plainly_named(item) as path:
-            yield path
-        return
-    with tempfile.TemporaryDirectory(prefix="pixelcnn-") as view:
-        for name, path in {path.name: path for path in (*item.iterdir(), *own.iterdir())}.items():
-            pathlib.Path(view, name).symlink_to(path)
-        yield epath.Path(view)
+        return files.plainly_named(item)
+    return files.linked({path.name: path for path in (*item.iterdir(), *own.iterdir())})
 
 
 def _proves_damage(error: BaseException) -> bool:

@@ -17,7 +17,7 @@ _SECONDS_BETWEEN_UPLOADS = 1.0  # a bucket takes no more for one object
 
 
 class GrowingFile:
-    """An object in a bucket cannot be appended to, so there the whole content is uploaded, in the background."""
+    """An object in a bucket cannot be appended to, so there `upload` sends the whole content, in the background."""
 
     def __init__(self, path: epath.Path, content: bytes) -> None:
         self._path, self._content = path, bytearray()
@@ -32,14 +32,17 @@ class GrowingFile:
     def append(self, content: bytes) -> None:
         if files.is_remote(self._path):
             self._content += content
-            if self._upload is None or self._upload.running() or self._upload.done():  # or else that one will take it
-                self._upload = self._thread.submit(self._send)
             return
         try:
             with open(self._path, "ab") as file:
                 file.write(content)
         except OSError as error:
             raise UserError(f"cannot write {self._path}: {error.strerror}") from error
+
+    def upload(self) -> None:
+        is_waiting = self._upload and not (self._upload.running() or self._upload.done())  # it will take the rest too
+        if files.is_remote(self._path) and not is_waiting:
+            self._upload = self._thread.submit(self._send)
 
     def sync(self) -> None:
         """Makes the content outlast a power cut. Each upload is whole, so only the last one's failure matters."""

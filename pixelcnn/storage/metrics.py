@@ -75,12 +75,14 @@ class MetricsLog:
     def __init__(self, path: epath.Path, step: int, callback: Callback | None = None) -> None:
         self.lines, self._callback = [line for line in scan(path) if line["step"] <= step], callback
         self._file = GrowingFile(path, b"".join(map(_encoded, self.lines)))
+        self._file.upload()
 
     def append(self, line: Line) -> None:
         # JSON has no NaN or infinity.
         line = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in line.items()}
         self.lines.append(line)
         self._file.append(_encoded(line))
+        self._file.upload()
         if self._callback:
             self._callback(json.loads(_encoded(line)))  # a copy, as a reader of the file would get it
 

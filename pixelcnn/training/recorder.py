@@ -48,23 +48,24 @@ class Recorder(contextlib.ExitStack):
         self._retention = checkpoints.Retention(self._job.settings.keep_checkpoints, kept_every)
         self._metrics, self._events = MetricsLog(self.run.metrics_file, step, callback), Events(self.run.path, step)
         self.callback(self._close)
-        self._show_data()
+        if not step:
+            self._show_data()
         self._writer = self.enter_context(contextlib.closing(checkpoints.Writer(self.run, self._retention)))
 
     @console.optional("drawing the training images")
     def _show_data(self) -> None:
         """So that data that was read transposed, scrambled or mislabelled is plain at once."""
         job, train = self._job, self._job.data.train
-        if not self.run.data_picture.exists():
-            chosen = train[epoch_order(job.settings.seed, 0, len(train))[:_SHOWN]]
-            images = pictures.stretched(augment(chosen, job.settings, 1, np.arange(len(chosen))), job.settings.n_bits)
-            names = [""] * len(chosen) if chosen.labels is None else [job.data.classes[i] for i in chosen.labels]
-            pictures.write_png(self.run.data_picture, pictures.captioned(images, names))
-            console.say(f"Some training images, as the network gets them, are in {self.run.data_picture}")
+        chosen = train[epoch_order(job.settings.seed, 0, len(train))[:_SHOWN]]
+        images = pictures.stretched(augment(chosen, job.settings, 1, np.arange(len(chosen))), job.settings.n_bits)
+        names = [""] * len(chosen) if chosen.labels is None else [job.data.classes[i] for i in chosen.labels]
+        pictures.write_png(self.run.data_picture, pictures.captioned(images, names))
+        console.say(f"Some training images, as the network gets them, are in {self.run.data_picture}")
 
     def _close(self) -> None:
         if peak := (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
             self.run.describe(self._job.settings, self.run.record() | {"peak_bytes": peak})
+        self._events.upload()
         _for_tensorboard(self._events.sync)()
         self._metrics.sync()
 
@@ -122,6 +123,7 @@ class Recorder(contextlib.ExitStack):
 
     @_by_the_leader
     def _start_saving(self, step: int, state: TrainState, temporary: bool) -> None:
+        self._events.upload()
         self._metrics.sync()  # a checkpoint never gets ahead of the log
         self._writer.wait()  # the last save is still pruning by the last best step
         self._retention.best = next(iter(best_steps(self._metrics.lines)), None)

@@ -53,6 +53,11 @@ def test_a_setting_that_it_has_no_use_for_is_refused_by_name(setting, cli, tmp_p
     cli("train", "--network=lean", f"--{setting}", f"--workdir={tmp_path}").assert_refused(setting.partition("=")[0])
 
 
+def test_a_sweep_refuses_such_a_setting_before_any_run(cli, tmp_path):
+    cli("sweep", "--config=sprint", "--vary=network=unet,lean", f"--workdir={tmp_path}").assert_refused("no use for")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_running_mean_is_the_weighted_mean_of_the_pixels_so_far():
     images = smooth_images(2, (3, 5, 1))
     whole, weights = grid.Whole(images), 0.95 ** np.arange(5)[::-1]

@@ -72,8 +72,15 @@ def test_a_setting_that_it_has_no_use_for_is_refused_by_name(name, cli, tmp_path
         (lambda x, n: nn.Dense(n)(jnp.roll(x, 1, axis=2).at[:, :2].set(0)), "at row 2, column 0"),
         (lambda x, n: nn.Dense(256)(x), "`outputs` numbers for each pixel, here 100"),
         (lambda x, n: nn.MultiHeadAttention(1, dropout_rate=0.1)(x), "put an nn.Dropout after it"),
+        (lambda x, n: nn.Dense(n, name="block.0")(0 * x), "a dot in its name, as block.0 has"),
     ],
-    ids=["it sees itself, once it has learned", "a row wraps around", "the wrong width", "attention's dropout"],
+    ids=[
+        "it sees itself, once it has learned",
+        "a row wraps around",
+        "the wrong width",
+        "attention's dropout",
+        "a dot",
+    ],
 )
 def test_a_newcomers_mistake_is_named_before_any_step(layers, words, tiny_data, cli, tmp_path, monkeypatch):
     @pixelcnn.register("network", "mine")

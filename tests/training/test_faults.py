@@ -140,6 +140,12 @@ def test_resuming_at_another_microbatch_size_is_pointed_out(run_copy, tiny, cli)
     assert "--microbatch_size=2" in cli("train", *tiny, f"--workdir={run_copy}").err
 
 
+def test_a_missing_temporary_folder_is_not_taken_for_damage(run_copy, tiny, cli, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", f"{tmp_path}/gone")
+    cli("train", *tiny, f"--workdir={run_copy}").assert_refused("cannot read checkpoint", "TMPDIR")
+    assert saved_steps(run_copy) == [4, 8, 12]
+
+
 def test_a_fault_of_the_disk_is_not_taken_for_damage(run_copy, tiny, cli, monkeypatch):
     def fail(_):
         raise OSError(5, "Input/output error")
