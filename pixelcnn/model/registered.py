@@ -67,7 +67,8 @@ class Registered(Network):
         for row, column in np.ndindex(rows, columns):
             from_here = (np.arange(rows * columns) >= row * columns + column).reshape(rows, columns, 1)
             changed = np.where(from_here, image ^ 2 ** (self.n_bits - 1), image)
-            if not np.array_equal(*(np.asarray(forward(x))[row, column] for x in (image, changed))):
+            before, after = (np.asarray(forward(x))[row, column] for x in (image, changed))
+            if not np.array_equal(before, after):
                 raise UserError(
                     f"{self.module.__name__} is not causal: its outputs at row {row}, column {column} "
                     "depend on that pixel or a later one, or are not finite"

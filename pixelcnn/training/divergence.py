@@ -42,8 +42,8 @@ def first_fault(network: Network, params: Params, batch: Batch, seed: int, step:
         finite = {}
 
         def watch(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
-            result, layer = call(*args, **kwargs), "/".join(context.module.path)
-            if layer in layers and context.method_name == "__call__" and isinstance(result, Array):
+            result, is_call = call(*args, **kwargs), context.method_name == "__call__"
+            if is_call and (layer := "/".join(context.module.path)) in layers and isinstance(result, Array):
                 finite[layer] = jnp.isfinite(result).all()
             return result
 

@@ -75,7 +75,7 @@ def test_a_setting_that_it_has_no_use_for_is_refused_by_name(name, cli, tmp_path
         (lambda x, n: nn.Dense(n, name="block.0")(0 * x), "a dot in its name, as block.0 has"),
     ],
     ids=[
-        "it sees itself, once it has learned",
+        "it learns to see itself",
         "a row wraps around",
         "the wrong width",
         "attention's dropout",

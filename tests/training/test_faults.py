@@ -140,9 +140,10 @@ def test_resuming_at_another_microbatch_size_is_pointed_out(run_copy, tiny, cli)
     assert "--microbatch_size=2" in cli("train", *tiny, f"--workdir={run_copy}").err
 
 
-def test_a_missing_temporary_folder_is_not_taken_for_damage(run_copy, tiny, cli, monkeypatch, tmp_path):
-    monkeypatch.setattr("tempfile.tempdir", f"{tmp_path}/gone")
-    cli("train", *tiny, f"--workdir={run_copy}").assert_refused("cannot read checkpoint", "TMPDIR")
+def test_a_missing_temporary_folder_is_not_taken_for_damage(run_copy, tiny, cli, tmp_path):
+    with pytest.MonkeyPatch.context() as patch:  # pytest needs the folder as soon as the test ends
+        patch.setattr("tempfile.tempdir", f"{tmp_path}/gone")
+        cli("train", *tiny, f"--workdir={run_copy}").assert_refused("cannot read checkpoint", "TMPDIR")
     assert saved_steps(run_copy) == [4, 8, 12]
 
 
