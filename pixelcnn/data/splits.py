@@ -147,6 +147,7 @@ class _Tree:
             for depth in range(self.shared, len(folder)):
                 self.inside[folder[:depth]].add(folder[depth])
         self._plain = collections.Counter({parent: sum(map(_is_plain, names)) for parent, names in self.inside.items()})
+        self.only_images = {at: x for at, names in self.inside.items() for x in filter(words.says_only_images, names)}
         # Where each name that has a split's word stands beside plain ones.
         self._like_classes: dict[str, set[Folder]] = collections.defaultdict(set)
         for parent, names in self.inside.items():
@@ -228,9 +229,14 @@ def _masks(names: Sequence[str], folders: Sequence[Folder], tree: _Tree, request
 def _mask_folder(folder: Folder, tree: _Tree, request: Request) -> str | None:
     for depth in range(tree.shared, len(folder)):
         name, head = folder[depth], "/".join(folder[: depth + 1])
+        beside = tree.inside[folder[:depth]]
+        own = tree.only_images.get(folder[:depth])
         if not words.says_masks(name):
+            if own and _is_plain(name) and not request.whole:
+                images = _address("/".join((*folder[:depth], own)), request)
+                _raise(f"{head} could be more pictures or the masks of {own}", f"--dataset={images}", request)
             continue
-        beside = tree.inside[folder[:depth]] - {name}
+        beside = beside - {name}
         holds_images = any(words.IMAGES.intersection(words.of(other)) for other in beside)
         is_sure = name.lower() == "gt" or words.splits(name) or not words.MASKS.isdisjoint(words.of(name))
         if is_sure or holds_images or not beside:

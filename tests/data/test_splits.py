@@ -12,6 +12,7 @@ from pixelcnn.config import Settings
 from pixelcnn.data import classes
 from pixelcnn.data.dataset import Dataset, open_source
 from tests.data.layout_generator import Layout, generate, png, put, zipped
+from tests.support import save_folder, smooth_images
 
 
 def expanded(pattern):
@@ -178,3 +179,11 @@ def test_unicodes_two_spellings_of_a_name_are_one_class(tmp_path):
     source = open_source(pictures(f"train/{{{composed},tea}}/1 test/{apart}/1", tmp_path, "zip"))
     assert (source.classes, source.test.labels.tolist()) == ((composed, "tea"), [0])
     assert classes.match([composed], ["tea", apart]) == [1]
+
+
+def test_an_unknown_folder_beside_the_images_is_not_merged_with_them(tmp_path):
+    """The DRIVE data set keeps its ground truth in `1st_manual`."""
+    folders = "training/images", "training/1st_manual", "test/images"
+    save_folder(tmp_path, {name: smooth_images(2, seed=i) for i, name in enumerate(folders)})
+    with pytest.raises(UserError, match=r"1st_manual could be .* --dataset=\S+/training/images"):
+        open_source(str(tmp_path))

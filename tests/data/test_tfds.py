@@ -67,7 +67,9 @@ def test_a_failed_download_says_how_to_go_on_and_leaves_nothing(kind, host, tmp_
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and path.suffix != ".lock"]
 
 
-def test_it_is_downloaded_once_and_kept_in_the_original_order(host, tmp_path):
+@pytest.mark.parametrize("name", ["plain", "a [old] *? {b} %s #1 данные"])
+def test_it_is_downloaded_once_and_kept_in_the_original_order(name, host, tmp_path):
+    tmp_path /= name
     with host("good"):
         assert_is_the_fake(open_source("cifar10", str(tmp_path)))
     assert_is_the_fake(open_source("cifar10", str(tmp_path)))
