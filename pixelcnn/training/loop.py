@@ -30,6 +30,7 @@ from pixelcnn.training.signals import Interrupted, StopRequest
 from pixelcnn.training.state import TrainState
 from pixelcnn.training.step import Controls, Report, Requests
 
+_COMPILING = "Compiling the training step..."
 _PER_HOST = ("process_id", "coordinator", "workdir", *DATASETS, "data_dir", "init_from")
 
 
@@ -62,8 +63,8 @@ def train(
         if start > job.total_steps:
             console.say(f"That is past step {job.total_steps:,}, so there is nothing to do.")
             return run
-        if start < job.total_steps:
-            console.say("Compiling the training step...")
+        if compiling:
+            console.say(_COMPILING)
         train_step = compiling.result() if compiling else training_step.build(job.update)
         stop.at_once = False
         _leave_if_asked(stop)
@@ -83,6 +84,8 @@ def _loop(job: Job, train_step: Any, state: TrainState, start: int, recorder: Re
         if start == last and job.due(start).sample:
             hooks.sample(job, recorder, stop, start, state)
 
+        if not alone and start < last:  # several hosts compile in their first step
+            console.say(_COMPILING)
         with console.progress("training", last, start) as advance, profiler:
             clock = _Clock()
             for step in range(start + 1, last + 1):
@@ -91,7 +94,7 @@ def _loop(job: Job, train_step: Any, state: TrainState, start: int, recorder: Re
                 inputs = job.batch(step), controls.for_devices(jax.local_device_count())
                 with clock.stopped():
                     profiler.before(step)
-                with clock.stopped() if step == start + 1 and not alone else contextlib.nullcontext():  # it compiles
+                with clock.stopped() if step == start + 1 and not alone else contextlib.nullcontext():
                     state, report = train_step(state, *inputs)
                 unread.append((step, report))
 
