@@ -51,31 +51,33 @@ def duration(seconds: float) -> str:
 
 
 @contextlib.contextmanager
-def progress(what: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+def progress(
+    what: str, total: int, done: int = 0, seconds_left: Callable[[], float | None] | None = None
+) -> Iterator[Callable[[int], None]]:
     """Yields `advance(count)`. Draws a bar on a terminal, and elsewhere prints a line now and then."""
-    if _console.is_terminal:
-        columns = (
-            rich.progress.TextColumn("{task.description}", markup=False),
-            rich.progress.BarColumn(),
-            rich.progress.MofNCompleteColumn(),
-            rich.progress.TimeRemainingColumn(),
-        )
-        options: dict[str, Any] = {"transient": True, "redirect_stdout": False, "speed_estimate_period": 3600}
-        with rich.progress.Progress(*columns, console=_console, refresh_per_second=2, **options) as bar:
-            task = bar.add_task(what, total=total, completed=done)
-            yield lambda count: bar.advance(task, count)
-        return
-
     shown = time.monotonic()
     first: tuple[int, float] | None = None
+    columns = (
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(),
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TextColumn("{task.fields[left]}"),
+    )
+    options: dict[str, Any] = {"transient": True, "redirect_stdout": False, "refresh_per_second": 2}
+    bar = rich.progress.Progress(*columns, console=_console, **options)
+    task = bar.add_task(what, total=total, completed=done, left="")
 
     def advance(count: int) -> None:
         nonlocal done, shown, first
         done, now = done + count, time.monotonic()
         first = first or (done, now)  # the rate is counted from here, since the first piece may have compiled
-        if now - shown >= _PLAIN_INTERVAL and first[0] < done < total:
-            shown = now
-            left = (now - first[1]) * (total - done) / (done - first[0])
-            say(f"{what}: {done:,}/{total:,}, {duration(left)} left")
+        bar.update(task, completed=done)
+        if now - shown >= (1 if _console.is_terminal else _PLAIN_INTERVAL) and first[0] < done < total:
+            shown, at_this_rate = now, (now - first[1]) * (total - done) / (done - first[0])
+            left = f"{duration((seconds_left and seconds_left()) or at_this_rate)} left"
+            bar.update(task, left=left)
+            if not _console.is_terminal:
+                say(f"{what}: {done:,}/{total:,}, {left}")
 
-    yield advance
+    with bar if _console.is_terminal else contextlib.nullcontext():
+        yield advance

@@ -68,7 +68,7 @@ def kill_once(command: list[str], folder: Path, phase: str, chance: random.Rando
 def ending(folder: Path) -> tuple[list[metrics.Line], list[str]]:
     run = RunDirectory(folder)
     _, items, _ = checkpoints.read_newest(run)
-    lines = [line | {"images_per_second": None} for line in metrics.read(run.metrics_file)]
+    lines = [line | {"images_per_second": None, "seconds_left": None} for line in metrics.read(run.metrics_file)]
     return lines, [trees.checksum(arrays) for arrays in items.values()]
 
 

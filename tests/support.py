@@ -154,7 +154,10 @@ def random_params(network, channels=3, seed=0):
 
 def log_of(run, timings=False):
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    return [{key: x for key, x in line.items() if timings or key != "images_per_second"} for line in lines]
+    return [
+        {key: x for key, x in line.items() if timings or key not in ("images_per_second", "seconds_left")}
+        for line in lines
+    ]
 
 
 def change_json(path, change):
@@ -241,3 +244,16 @@ def total_probability(network, params, shape, context=None):
 
     batches = images.reshape(-1, min(len(images), 4096), *(shape if context is None else context.shape))
     return sum(np.exp(np.float64(nats(batch))).sum() for batch in batches)
+
+
+def write_run(root, name, scores, data="same", kind="cpu", extra=(), record=(), **settings):
+    """A run's three JSON files. `scores` are at steps 100, 200 and so on, of 300."""
+    folder = root / name
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps({"num_steps": 300, **settings}))
+    facts = {"hash": data, "test_hash": data, "train_examples": 50_000}
+    record = {"format_version": 1, "devices": {"kind": kind, "count": 1}, "data": facts, **dict(record)}
+    (folder / "run.json").write_text(json.dumps(record))
+    lines = [{"step": 100 * i, "test_bpd": x, "test_examples": 10_000} for i, x in enumerate(scores, 1)]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in [*lines, *extra]))
+    return folder

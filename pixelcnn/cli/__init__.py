@@ -16,6 +16,7 @@ from pixelcnn.errors import Stopped, UserError, brief, is_storage_fault
 
 COMMANDS = {
     "train": "train a model, or resume its run",
+    "status": "say whether runs are alive, when they will end, and how they score",
     "evaluate": "score images in bits/dim",
     "sample": "draw or complete images",
     "detect": "find unusual images",
@@ -51,7 +52,7 @@ def _dispatch(name: str = "--help", *argv: str) -> None:
     if name in ("-h", "--help"):
         print(
             "usage: pixelcnn COMMAND [--help]\n",
-            *(f"  {name:<10}{text}" for name, text in COMMANDS.items()),
+            *(f"  {name:<12}{text}" for name, text in COMMANDS.items()),
             sep="\n",
         )
     elif name == "--version":

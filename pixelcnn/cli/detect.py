@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from pixelcnn import load, runtime
 from pixelcnn.cli import flags, paths
@@ -12,36 +12,40 @@ from pixelcnn.lab.detection import DEFAULT, MEANINGS
 
 if TYPE_CHECKING:
     from pixelcnn.data.split import Split
+    from pixelcnn.inference.trained import TrainedModel
+    from pixelcnn.lab.detection.calibration import Calibration
+    from pixelcnn.lab.detection.output import Findings
     from pixelcnn.storage.records import Description
+
+_FALSE_ALARMS = 0.05
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
-    add = parser.add_argument
-    add("--inside", type=paths.Data, required=True, metavar="D", help="usual images that the model was not trained on")
-    add("--outside", type=paths.Data, required=True, metavar="D", help="known outliers, or images to look through")
+    add, usual = parser.add_argument, parser.add_mutually_exclusive_group(required=True).add_argument
+    usual("--inside", type=paths.Data, metavar="D", help="usual images that the model was not trained on")
+    usual("--calibration", type=paths.Input, metavar="F.json", help="in their place, what --save_calibration kept")
+    add("--outside", type=paths.Data, metavar="D", help="images to look through, or known outliers")
     add("--reference", type=paths.Model, metavar="MODEL", help="a model of general images, for one more score")
-    add("--score", choices=MEANINGS, default=DEFAULT, help=f"the one that ranks and flags (default: {DEFAULT})")
-    add("--false_alarm_rate", type=float, default=0.05, metavar="P", help="of the threshold (default: 0.05)")
+    add("--score", choices=MEANINGS, metavar="NAME", help=f"the one that flags: {', '.join(MEANINGS)} (the default)")
+    add("--false_alarm_rate", type=float, metavar="P", help=f"of the threshold (default: {_FALSE_ALARMS})")
     flags.add_data(parser)
     add("--eval_examples", type=flags.like("eval_examples"), metavar="N", help="the first N of each set (default: all)")
     add("--batch_size", type=flags.positive, metavar="N", help="default: what fits")
-    add("--output", type=paths.Html, metavar="F.html", help="write a page with plots and the most unusual images")
+    add("--auroc", action="store_true", help="the outside images are all outliers: show how well each score does")
+    add("--heatmaps", type=paths.Folder, metavar="DIR", help="draw each flagged image beside its map")
+    add("--output", type=paths.Html, metavar="F.html", help="write a page with the most unusual images and their maps")
     add("--csv", type=paths.Csv, metavar="F.csv", help="write each image's scores")
+    add("--save_calibration", type=paths.Json, metavar="F.json", help="keep the threshold, to judge images later")
     flags.add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from pixelcnn import console, files
     from pixelcnn.lab.detection import analysis
 
-    if not 0 < arguments.false_alarm_rate < 1:
-        raise UserError(f"--false_alarm_rate must be between 0 and 1, such as 0.05, not {arguments.false_alarm_rate}")
+    saved = _settle_choices(arguments)
     about = _describe_models(arguments)
-    inside, outside = (_images(arguments, about, dataset) for dataset in (arguments.inside, arguments.outside))
-    if arguments.image_size not in (AS_TRAINED, None) and inside.names is None and outside.names is None:
-        raise UserError("image_size resizes image files only, and both sets hold arrays")
-    analysis.require_enough(len(inside))
+    inside, outside = _sets(arguments, about, saved)
     runtime.configure()
 
     from pixelcnn.lab.detection.measurement import measure
@@ -52,23 +56,37 @@ def run(arguments: argparse.Namespace) -> None:
     }
     if arguments.reference:
         models["reference"] = load(arguments.reference, precision=arguments.precision)
-    usual, other = (measure(images, models, arguments.batch_size) for images in (inside, outside))
-    scores = analysis.scores_of(usual.costs, other.costs, usual.keys, other.keys)
-    findings = Findings(analysis.Detection(scores, arguments.score, arguments.false_alarm_rate), inside, outside)
+    if saved:
+        saved.require_models(_fingerprints(models), models["bpd"].precision, arguments.calibration)
+    usual = saved.inside if saved else measure(cast("Split", inside), models, arguments.batch_size)
+    other = measure(outside, models, arguments.batch_size) if outside else usual[:0]
+    found = analysis.Detection.of(usual, other, arguments.score, arguments.false_alarm_rate)
+    findings = Findings(dataclasses.replace(found, threshold=saved.threshold) if saved else found, inside, outside)
+    if arguments.save_calibration:
+        _save_calibration(arguments, findings, models)
+    _show(arguments, findings, models["bpd"])
 
-    for note in findings.notes():
-        console.warn(note)
-    if arguments.csv:
-        findings.write_csv(arguments.csv)
-    if arguments.output:
-        files.write(arguments.output, findings.page(arguments.inside, arguments.outside, about.settings.n_bits))
-        console.say(f"The page is {arguments.output}")
-    if arguments.json:
-        flags.print_json(findings.as_json())
-        return
-    findings.table().show()
-    findings.most_unusual().show()
-    print(findings.verdict())
+
+def _settle_choices(arguments: argparse.Namespace) -> "Calibration | None":
+    """Fills in the score, the rate and the size, from the calibration if there is one."""
+    from pixelcnn.lab.detection.calibration import Calibration
+
+    if not arguments.outside:
+        if wanted := [name for name in ("calibration", "heatmaps", "output", "auroc") if getattr(arguments, name)]:
+            raise UserError(f"--{wanted[0]} needs --outside, the images to judge")
+        if not arguments.save_calibration:
+            raise UserError("give --outside, the images to judge, or --save_calibration to judge some later")
+    if arguments.calibration and arguments.save_calibration:
+        raise UserError("--save_calibration needs --inside")
+    saved = Calibration.read(arguments.calibration) if arguments.calibration else None
+    for name, default in {"score": DEFAULT, "false_alarm_rate": _FALSE_ALARMS}.items():
+        if getattr(arguments, name) is None:
+            setattr(arguments, name, getattr(saved, name, default))
+        elif saved and getattr(arguments, name) != getattr(saved, name):
+            raise UserError(f"{arguments.calibration} is for --{name}={getattr(saved, name)}: calibrate again")
+    if not 0 < arguments.false_alarm_rate < 1:
+        raise UserError(f"--false_alarm_rate must be between 0 and 1, such as 0.05, not {arguments.false_alarm_rate}")
+    return saved
 
 
 def _describe_models(arguments: argparse.Namespace) -> "Description":
@@ -86,10 +104,98 @@ def _describe_models(arguments: argparse.Namespace) -> "Description":
     return about
 
 
-def _images(arguments: argparse.Namespace, about: "Description", dataset: str) -> "Split":
-    """Labels are not used. One set may be arrays while the other is resized to match."""
+def _sets(
+    arguments: argparse.Namespace, about: "Description", saved: "Calibration | None"
+) -> tuple["Split | None", "Split | None"]:
+    """The inside and the outside images, without labels. One set may be arrays while the other is resized to match."""
     from pixelcnn.inference import selection
+    from pixelcnn.lab.detection import analysis, calibration
 
-    size = about.settings.image_size if arguments.image_size == AS_TRAINED else arguments.image_size
-    unlabelled = dataclasses.replace(about, settings=about.settings.replace(class_conditional=False, image_size=size))
-    return selection.unseen_images(unlabelled, dataset, arguments.data_dir)[: arguments.eval_examples]
+    is_asked = arguments.image_size not in (AS_TRAINED, None)
+    if arguments.image_size == AS_TRAINED:
+        arguments.image_size = (saved or about.settings).image_size
+    settings = about.settings.replace(class_conditional=False, image_size=arguments.image_size)
+    unlabelled = dataclasses.replace(about, settings=settings)
+
+    def images(dataset: str | None, usual: bool) -> "Split | None":
+        if not dataset:
+            return None
+        return selection.unseen_images(unlabelled, dataset, arguments.data_dir, usual)[: arguments.eval_examples]
+
+    inside, outside = images(arguments.inside, True), images(arguments.outside, False)
+    if is_asked and not any(one and one.names is not None for one in (inside, outside)):
+        raise UserError("image_size resizes image files only, and both sets hold arrays")
+    if inside is not None:
+        analysis.require_enough(len(inside))
+        if arguments.save_calibration and len(inside) > calibration.MAX_IMAGES:
+            raise UserError(f"a calibration holds up to {calibration.MAX_IMAGES:,} images: use --eval_examples")
+    if saved and outside:
+        saved.require_size(outside, arguments.calibration)
+    if arguments.heatmaps:
+        paths.name_files(arguments, arguments.heatmaps, outside)
+        paths.warn_if_inside(arguments.heatmaps, arguments.inside, arguments.outside)
+    return inside, outside
+
+
+def _fingerprints(models: dict[str, "TrainedModel"]) -> dict[str, str]:
+    return {name: model.fingerprint for name, model in models.items()}
+
+
+def _save_calibration(arguments: argparse.Namespace, findings: "Findings", models: dict[str, "TrainedModel"]) -> None:
+    from pixelcnn import console
+    from pixelcnn.lab.detection.calibration import Calibration
+
+    found = findings.detection
+    if not found.can_flag:
+        raise UserError(f"there is no threshold to save: {findings.shortage()}")
+    assert findings.inside
+    Calibration(
+        models=_fingerprints(models),
+        precision=models["bpd"].precision,
+        image_size=arguments.image_size,
+        sizes=sorted({(rows, columns) for rows, columns in findings.inside.each_size().tolist()}),
+        score=found.chosen,
+        false_alarm_rate=found.false_alarms,
+        threshold=found.threshold,
+        keys=found.inside.keys.tolist(),
+        costs={name: column.tolist() for name, column in found.inside.costs.items()},
+    ).write(arguments.save_calibration)
+    console.say(f"The calibration is {arguments.save_calibration}")
+
+
+def _show(arguments: argparse.Namespace, findings: "Findings", model: "TrainedModel") -> None:
+    from pixelcnn import console
+
+    for note in findings.notes():
+        console.warn(note)
+    if arguments.csv:
+        findings.write_csv(arguments.csv)
+    if arguments.heatmaps or arguments.output:
+        _draw(arguments, findings, model)
+    if arguments.json:
+        flags.print_json(findings.as_json())
+        return
+    if arguments.auroc:
+        findings.table().show()
+    findings.most_unusual().show()
+    print(findings.verdict())
+
+
+def _draw(arguments: argparse.Namespace, findings: "Findings", model: "TrainedModel") -> None:
+    from pixelcnn import console, files
+    from pixelcnn.lab.detection import pictures
+    from pixelcnn.storage import heatmaps
+
+    folder, flagged, urls = arguments.heatmaps, findings.detection.flagged, dict[int, str]()
+    count = max(flagged.sum() if folder else 0, pictures.MAPS_ON_A_PAGE if arguments.output else 0)
+    for position, picture in pictures.maps(findings, model, count, arguments.batch_size):
+        if folder and flagged[position]:
+            heatmaps.write(folder, folder.names[position], picture)
+        if arguments.output and len(urls) < pictures.MAPS_ON_A_PAGE:
+            urls[position] = pictures.map_url(picture)
+    if folder:
+        console.say(f"The heat maps of the {flagged.sum():,} flagged images are in {folder}")
+    if arguments.output:
+        names = {"inside": arguments.inside or arguments.calibration, "outside": arguments.outside}
+        files.write(arguments.output, pictures.page(findings, urls, model.n_bits, arguments.auroc, **names))
+        console.say(f"The page is {arguments.output}")

@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.heatmaps:
         from pixelcnn.storage import heatmaps
 
-        batches = heatmaps.tee(arguments.heatmaps, arguments.heatmaps.names, batches, model.n_bits)
+        batches = heatmaps.tee(arguments.heatmaps, arguments.heatmaps.names, images, batches, model.n_bits)
     scores = Scores.of(batches)
     if arguments.heatmaps:
         console.say(f"The heat maps are in {arguments.heatmaps}")

@@ -71,6 +71,16 @@ class Npy(Output):
     suffixes = (".npy",)
 
 
+class Json(Output):
+    suffixes = (".json",)
+
+
+class Table(Output):
+    def require_fitting_name(self) -> None:
+        if not self.lower().endswith((".md", ".tex")):
+            raise UserError(f"the table's name must end in .md or .tex, and {self} does not")
+
+
 class ModelFile(Output):
     def require_fitting_name(self) -> None:
         """Keeps arguments given in the wrong order from overwriting a checkpoint."""
@@ -79,13 +89,13 @@ class ModelFile(Output):
 
 
 class Folder(Output):
-    """A picture for each image. The command calls `name_files` once it has read the data."""
+    """Of several files. The command sets `names`, or calls `name_files`, once it has read its input."""
 
     names: Sequence[str] = ()
 
     def require_fitting_name(self) -> None:
         if os.path.isfile(self) or (Path(self).suffix.lower() in _FORMATS and not self.endswith("/")):
-            raise UserError(f"{self} must be a folder, since there is a picture for each image")
+            raise UserError(f"{self} must be a folder, since there are several files to write")
 
     def files(self) -> list[str]:
         return [os.path.join(self, name) for name in self.names]

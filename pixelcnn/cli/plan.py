@@ -48,5 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
             f"about {found['estimated_images_per_second']:,.0f} images/s and {found['estimated_hours']:,.2f} hours "
             "of training steps: an estimate, not a measurement"
         )
+    if not arguments.topology:
+        rows["Elsewhere"] = "--topology=h100, or v5e:4x4, gives the memory and speed on a GPU or TPU that is not here"
     for title, text in rows.items():
         print(f"{title:<14} {text}")

@@ -11,10 +11,12 @@ from pixelcnn import console, files
 from pixelcnn.config import AS_TRAINED, MAX_SAMPLE_BYTES
 from pixelcnn.data import classes, depth
 from pixelcnn.data.dataset import Dataset, hold_out_test, open_source, require_size, warn_of_overlap
-from pixelcnn.data.source import some_of
+from pixelcnn.data.source import Source, some_of
 from pixelcnn.data.split import Split
 from pixelcnn.errors import UserError
 from pixelcnn.storage.records import Description
+
+_USUAL = "usual"  # in place of a split's name
 
 
 def own_images(model: Description, split: str, data_dir: str | None = None) -> Split:
@@ -24,11 +26,13 @@ def own_images(model: Description, split: str, data_dir: str | None = None) -> S
         data = Dataset.as_recorded(settings, facts)
     except UserError as error:
         raise UserError(f"{error} (this is the model's own data; --dataset names other data)") from error
-    images = getattr(data, split)
+    images = _of_trained_classes(data.test, data.train) if split == _USUAL else getattr(data, split)
     if images is None:
         raise UserError("this model was trained with no validation split")
     # Hashing the training images too is needed only where they, or the labels, bear on the score.
-    key, found = ("test_hash", images.hash) if split == "test" and not model.classes else ("hash", data.hash)
+    key, found = (
+        ("test_hash", data.test.hash) if split in ("test", _USUAL) and not model.classes else ("hash", data.hash)
+    )
     changed = facts.get(key, found) != found
     if changed:
         names = " or ".join(settings.datasets().values())
@@ -46,7 +50,7 @@ def other_images(
     n_bits, data_dir = model.settings.n_bits, data_dir or model.settings.data_dir
     dropped = depth.recorded_bits(n_bits, model.record["data"])
     source = open_source(dataset, data_dir, size, n_bits=n_bits, dropped_bits=dropped, vet=vet)
-    images = getattr(source, split)
+    images = _usual(model, source) if split == _USUAL else getattr(source, split)
     if images is None and split == "validation":
         raise UserError(f"{dataset} has no validation split apart from its test split")
     if images is None:
@@ -57,13 +61,17 @@ def other_images(
     return _labelled(model, images, source.classes).with_channels(model.image_shape[2])
 
 
-def unseen_images(model: Description, dataset: str, data_dir: str | None) -> Split:
-    """The test split of any data set. The model's own data may have none, and is known under any name by its pixels."""
+def unseen_images(model: Description, dataset: str, data_dir: str | None, usual: bool = False) -> Split:
+    """The test split of any data set. The model's own data may have none, and is known under any name by its pixels.
+
+    With `usual`, there is no image of a class that the training split lacks: such classes hold the faulty parts.
+    """
+    split = _USUAL if usual else "test"
     notice, facts = f"The model was trained on {dataset}, so only the run's test images are used.", model.record["data"]
     if model.settings.dataset == str(files.absolute(dataset)):
         console.say(notice)
-        return own_images(model, "test", data_dir)
-    images = other_images(model, dataset, "test", data_dir)
+        return own_images(model, split, data_dir)
+    images = other_images(model, dataset, split, data_dir)
     total = facts.get("train_examples", 0) + model.settings.validation_examples + facts.get("test_examples", 0)
     if len(images) == total:
         _, held_out = hold_out_test(images)
@@ -71,6 +79,26 @@ def unseen_images(model: Description, dataset: str, data_dir: str | None) -> Spl
             console.say(notice)
             return held_out
     return images
+
+
+def _usual(model: Description, source: Source) -> Split | None:
+    if not source.test or not _new_classes(source.test, source.train).any():
+        return source.test
+    if source.test.hash == model.record["data"].get("test_hash"):  # the model has seen the training split
+        return _of_trained_classes(source.test, source.train)
+    console.say("The test split has classes that the training split lacks, so the training split is taken as usual.")
+    return source.train
+
+
+def _of_trained_classes(test: Split, train: Split) -> Split:
+    if (is_new := _new_classes(test, train)).any():
+        console.say(f"Left out, being of classes that the training split lacks: {is_new.sum():,} test images.")
+    return test[np.flatnonzero(~is_new)]
+
+
+def _new_classes(test: Split, train: Split) -> np.ndarray:
+    unlabelled = test.labels is None or train.labels is None
+    return np.zeros(len(test), bool) if unlabelled else ~np.isin(test.labels, train.labels)  # type: ignore[arg-type]
 
 
 def label_named(model: Description, name: str) -> int:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import numbers
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,9 +42,14 @@ class TrainedModel:
         self.n_bits, self._dropped_bits = saved.settings.n_bits, saved.record["data"].get("dropped_bits", 0)
         self.precision = canonical_precision(precision or saved.settings.precision)
         self.network = saved.network(self.precision)
-        self.params = saved.params(source)
+        self.params, self._saved = saved.params(source), saved
         self._shared = devices.share(self.params)
         self._sampler = sampling.Sampler(self.network, self._shared)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the weights, by which a calibration or a compressed file names its model."""
+        return self._saved.fingerprint()
 
     def bits_per_dim(
         self,
@@ -85,6 +91,9 @@ class TrainedModel:
         if x.ndim not in (3, 4) or x.shape[-1] not in (1, channels) or not x.size:
             raise UserError(f"images must be (N,H,W,{channels}) or (H,W,{channels}), not {x.shape}")
         self._require_labels(labels)
+        if self.n_bits > 1 and not isinstance(images, jax.core.Tracer) and _looks_scaled(np.asarray(images)):
+            message = f"these images lie within 1 of 0, and log_prob takes levels, from 0 to {2**self.n_bits - 1}"
+            warnings.warn(message, stacklevel=2)
         batch = jnp.broadcast_to(x, (*x.shape[:-1], channels)).reshape(-1, *x.shape[-3:-1], channels)
         if labels is not None:
             if not isinstance(labels, jax.core.Tracer):
@@ -202,6 +211,11 @@ class TrainedModel:
         if sampler not in SAMPLERS:
             raise UserError(f"sampler must be {' or '.join(SAMPLERS)}, not {sampler!r}")
         return self._sampler.sample(given, options, sampler, _checked(batch_size))
+
+
+def _looks_scaled(images: np.ndarray) -> bool:
+    """As if to [0, 1] or to [-1, 1]. Black does not count."""
+    return images.dtype.kind not in "iub" and 0 < np.abs(images).max() <= 1
 
 
 def _checked(batch_size: int | None) -> Any:

@@ -1,11 +1,12 @@
 """Runs as their three JSON files describe them, from any machine, finished or not."""
 
 import array
+import concurrent.futures
 import dataclasses
 import functools
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from pixelcnn.data import cifar
 from pixelcnn.errors import UserError
 from pixelcnn.storage import metrics, records
 from pixelcnn.storage.run_directory import RunDirectory
+
+READERS = 16  # threads, since a bucket answers each request slowly
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,24 +60,29 @@ class Run:
     """
 
     name: str
+    directory: RunDirectory
     settings: Settings
     record: records.Record
     curves: dict[str, Curve]
     status: str
     last_step: int
     skipped_steps: int
+    seconds_per_step: float | None  # without compiling, evaluating and saving
 
     @classmethod
     def read(cls, directory: RunDirectory, name: str, metric: str = "test_bpd") -> "Run":
         record, settings = directory.record(records.FOR_REPORTS), directory.settings()
         points = {key: array.array("d") for key in ("test_bpd", "test_examples", "train_bpd", metric)}
+        seconds, timed_to = 0.0, 0
         last_step, skipped, gave_up_at, evaluation = 0, 0, -1, None
         for line in metrics.scan(directory.metrics_file):
             for key in points.keys() & line.keys():
                 points[key].extend((line["step"], math.nan if line[key] is None else line[key]))
+            if rate := line.get("images_per_second"):
+                seconds, timed_to = seconds + (line["step"] - timed_to) * settings.batch_size / rate, line["step"]
             last_step, skipped = max(last_step, line["step"]), max(skipped, line.get("skipped_steps", 0))
             gave_up_at = line["step"] if line.get("diverged") else gave_up_at
-            evaluation = line if "test_bpd" in line else evaluation
+            evaluation = line if "test_bpd" in line and line["step"] else evaluation
 
         if gave_up_at == last_step or (evaluation and metrics.has_diverged(evaluation["test_bpd"])):
             status = "diverged"
@@ -82,7 +90,17 @@ class Run:
             planned = settings.num_steps or record.get("steps", math.inf)
             status = "finished" if evaluation and evaluation["step"] >= planned else "unfinished"
         curves = {key: Curve.of(values) for key, values in points.items()}
-        return cls(name, settings, record, curves, status, last_step, skipped)
+        return cls(
+            name,
+            directory,
+            settings,
+            record,
+            curves,
+            status,
+            last_step,
+            skipped,
+            seconds / timed_to if timed_to else None,
+        )
 
     @property
     def planned_steps(self) -> int | None:
@@ -115,6 +133,10 @@ class Run:
         return self.test_data == (cifar.TEST_HASH, 10_000, 8)
 
     @property
+    def trains_on_cifar10(self) -> bool:
+        return self.test_data[0] == cifar.TEST_HASH and self.record["data"].get("train_examples") == 50_000
+
+    @property
     def reached_at(self) -> int | None:
         """The first step whose score on all of CIFAR-10's test set rounds to the published one or lower."""
         scores = self.scores("test_bpd")
@@ -138,34 +160,41 @@ class Run:
 
 def find(paths: Iterable[str], metric: str) -> tuple[list[Run], list[str]]:
     """Every run in or below the paths, each once; and the names of a sweep's runs that failed to start."""
-    found: dict[str, RunDirectory] = {}
-    for path in paths:
-        root = files.absolute(path)
-        if not root.is_dir():
-            raise UserError(f"{path} is not a directory")
-        below = list(_search(root, depth=4))
-        if not any(map(_has_begun, below)):
-            raise UserError(f"{path} holds no run: no folder in it has a config.json and a run.json")
-        found |= {str(run) if files.is_remote(root) else os.path.realpath(str(run)): run for run in below}
-    parts = [str(run).split("/") for run in found.values()]
-    shared = len(os.path.commonprefix([name[:-1] for name in parts]))  # noqa: RUF071 (lists of parts)
-    named = {"/".join(name[shared:]): run for run, name in zip(found.values(), parts, strict=True)}
-    runs = {name: Run.read(run, name, metric) for name, run in named.items() if _has_begun(run)}
-    return list(runs.values()), [name for name in named if name not in runs]
+    found: dict[str, tuple[RunDirectory, bool]] = {}
+    with concurrent.futures.ThreadPoolExecutor(READERS) as threads:
+        for path in paths:
+            root = files.absolute(path)
+            if not root.is_dir():
+                raise UserError(f"{path} is not a directory")
+            below = _search(root, threads)
+            if not any(has_begun for _, has_begun in below):
+                raise UserError(f"{path} holds no run: no folder in it has a config.json and a run.json")
+            found |= {str(x[0]) if files.is_remote(root) else os.path.realpath(str(x[0])): x for x in below}
+        parts = [str(run).split("/") for run, _ in found.values()]
+        shared = len(os.path.commonprefix([name[:-1] for name in parts]))  # noqa: RUF071 (lists of parts)
+        named = {"/".join(name[shared:]): x for x, name in zip(found.values(), parts, strict=True)}
+        begun = [name for name, (_, has_begun) in named.items() if has_begun]
+        runs = threads.map(lambda name: Run.read(named[name][0], name, metric), begun)
+        return [*runs], [name for name, (_, has_begun) in named.items() if not has_begun]
 
 
-def _has_begun(run: RunDirectory) -> bool:
-    return run.record_file.exists() or run.metrics_file.exists()
+def _search(root: epath.Path, threads: concurrent.futures.Executor) -> list[tuple[RunDirectory, bool]]:
+    """The runs down to a depth of four, in the order of their paths, and whether each has begun."""
 
+    def listing(folder: epath.Path) -> list[str]:
+        return [child.name for child in folder.iterdir()] if folder.is_dir() else []
 
-def _search(folder: epath.Path, depth: int) -> Iterator[RunDirectory]:
-    run = RunDirectory(folder)
-    if _has_begun(run) or ("seed=" in folder.name and run.log_file.exists()):
-        yield run
-    elif depth:
-        for child in sorted(folder.iterdir()):
-            if not child.name.startswith(".") and child.is_dir():
-                yield from _search(child, depth - 1)
+    found, level = [], [root]
+    for _ in range(5):
+        listings, level = [*zip(level, threads.map(listing, level), strict=True)], []
+        for folder, names in listings:
+            run = RunDirectory(folder)
+            has_begun = run.record_file.name in names or run.metrics_file.name in names
+            if has_begun or ("seed=" in folder.name and run.log_file.name in names):
+                found.append((run, has_begun))
+            else:
+                level += [folder / name for name in names if not name.startswith(".")]
+    return sorted(found, key=lambda one: one[0].path.parts)
 
 
 def parse_choice(text: str) -> tuple[str, str]:

@@ -50,8 +50,15 @@ def combinations(
     rows: Iterable[Any] = [firsts, *changed] if ablate else itertools.product(*(varied[name] for name in names))
     for seed, values in itertools.product(seeds, rows):
         choice = dict(zip(names, values, strict=True)) | {"seed": seed}
-        folder = ",".join(f"{name}={_in_a_name(str(value))}" for name, value in choice.items())
-        yield choice | {"workdir": str(files.absolute(root) / folder)}
+        folder = files.absolute(root) / _folder(choice)
+        # Releases 1.0 and 1.1 spelled an unset value as Python does.
+        if None in values and (earlier := folder.with_name(_folder(choice, "None"))).exists():
+            folder = earlier
+        yield choice | {"workdir": str(folder)}
+
+
+def _folder(choice: Mapping[str, Any], unset: str = "none") -> str:
+    return ",".join(f"{name}={unset if x is None else _in_a_name(str(x))}" for name, x in choice.items())
 
 
 def _in_a_name(value: str) -> str:

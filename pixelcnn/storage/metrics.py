@@ -42,7 +42,7 @@ def has_diverged(score: float | None) -> bool:
 def best_steps(lines: Iterable[Line]) -> list[int]:
     """The steps that have a validation score, best first. The test score never chooses anything."""
     scored = sorted((line["validation_bpd"], line["step"]) for line in lines if line.get("validation_bpd") is not None)
-    return [step for _, step in scored]
+    return [step for _, step in scored if step]  # a fine-tune's score at step 0 has no checkpoint
 
 
 def scan(path: epath.Path) -> Iterator[Line]:

@@ -1,6 +1,7 @@
 """What a run or a model file records about itself. It is checked here, so that readers can trust its types."""
 
 import dataclasses
+import hashlib
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired, Required, TypedDict
 
 import msgspec
@@ -52,6 +53,8 @@ class _Record(_Part, total=False):
     data: Required[_Data]
     parent: _Parent | None
     steps: _Count
+    parameters: _Count
+    flops_per_image: _Count
     microbatch_size: _Count
     kept_every: list[Annotated[int, msgspec.Meta(ge=1)]]
     earlier: list[_Part]
@@ -123,6 +126,14 @@ class SavedModel(Description):
             if kind in registry.OF_A_MODEL:
                 registry.require(kind, name, self.record.get("scripts", {}).get(kind))
         return build_network(self.settings, len(self.classes), precision)
+
+    def fingerprint(self) -> str:
+        """SHA-256 of the only set of weights: the same for a checkpoint and its export. docs/formats.md defines it."""
+        [arrays], digest = self.weights.values(), hashlib.sha256()
+        for name in sorted(arrays):
+            digest.update(f"{name} {' '.join(map(str, arrays[name].shape))}\n".encode())
+            digest.update(arrays[name].astype("<f4").tobytes())
+        return digest.hexdigest()
 
     def params(self, source: object, which: str | None = None) -> Any:
         """A set of weights, by default the only one, as the network's parameters. `source` is for error messages."""

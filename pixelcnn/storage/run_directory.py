@@ -1,6 +1,7 @@
 """The layout of a run directory, and its two JSON records."""
 
 import contextlib
+import fcntl
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -16,10 +17,11 @@ from pixelcnn.storage import records
 
 FORMAT_VERSION = 1
 
+_SECONDS_FOR_A_LOOK = 0.5  # a job waits this long for the lock, since `in_use` holds it for a moment
 _STEP = r"(0|[1-9][0-9]*)"
 _ARRAYS = r"data-[0-9a-f]{16}\.npz"
 _OWN_FILE = re.compile(
-    r"config\.json|run\.json|metrics\.jsonl|train\.log|training_images\.png|\.lock|events\.out\.tfevents\..*"
+    r"config\.json|run\.json|metrics\.jsonl|heartbeat\.json|train\.log|training_images\.png|\.lock|events\.out\.tfevents\..*"
     rf"|{_ARRAYS}|(checkpoints|damaged|plugins)(/.*)?|samples(/{_STEP}\.png)?"
 )
 
@@ -47,6 +49,7 @@ class RunDirectory:
         self.config_file = self.path / "config.json"
         self.record_file = self.path / "run.json"
         self.metrics_file = self.path / "metrics.jsonl"
+        self.heartbeat_file = self.path / "heartbeat.json"
         self.log_file = self.path / "train.log"  # a sweep keeps the run's output here
         self.data_picture = self.path / "training_images.png"
         self.checkpoints = self.path / "checkpoints"
@@ -126,17 +129,17 @@ class RunDirectory:
             raise UserError(f"the run directory {self} is a file")
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+            lock = filelock.FileLock(self.path / ".lock").acquire(_SECONDS_FOR_A_LOOK)
         except filelock.Timeout:
             raise UserError(f"another job is already running in {self}") from None
         with lock:
             yield
 
     def in_use(self) -> bool:
-        if files.is_remote(self.path) or not self.path.is_dir():
-            return False
+        """Whether a job holds the lock, which the system frees when the job dies. Looking writes nothing."""
         try:
-            with self.locked():
-                return False
-        except UserError:
-            return True
+            with open(self.path / ".lock", "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False

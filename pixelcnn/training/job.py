@@ -67,6 +67,13 @@ class Job:
     def flops_per_image(self) -> int:
         return products(self.network, self.training_shape).training_flops
 
+    @functools.cached_property
+    def steps_in_an_evaluation(self) -> float:
+        """How many training steps take about as long. Scoring a pixel is a third of the work of training on it."""
+        splits = filter(None, (self.data.test[: self.settings.eval_examples], self.data.validation))
+        pixels = sum(int(split.each_size().prod(axis=1).sum()) for split in splits)
+        return pixels / (3 * self.settings.batch_size * self.training_shape[0] * self.training_shape[1])
+
     @property
     def update(self) -> Update:
         return Update.of(self.settings, self.network)
@@ -115,10 +122,13 @@ class Job:
 
     def introduce(self, directory: object) -> None:
         settings, data, device = self.settings, self.data, jax.local_devices()[0]
-        kind = settings.variant if settings.network == "unet" else settings.network
+        chosen = (
+            name for name in ("network", "variant", "prediction") if getattr(settings, name) != getattr(Settings, name)
+        )
+        kind = "".join(f", {name}={getattr(settings, name)}" for name in chosen)
         rows: Mapping[str, object] = {
             "Run": directory,
-            "Model": f"{parameter_count(self.network, self.training_shape[2]):,} parameters ({kind})",
+            "Model": f"{parameter_count(self.network, self.training_shape[2]):,} parameters{kind}",
             "Data": f"{settings.dataset}: {len(data.train):,} training"
             + (f", {len(data.validation):,} validation" if data.validation else "")
             + f" and {len(data.test):,} test images; training on {'crops' if settings.crop_size else 'images'} of "

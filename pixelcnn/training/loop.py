@@ -4,11 +4,8 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
-import math
 import os
 import shutil
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +16,12 @@ from pixelcnn.config import DATASETS, Settings
 from pixelcnn.errors import Stopped
 from pixelcnn.model.network import parameter_shapes
 from pixelcnn.parallel import devices, hosts
+from pixelcnn.storage import heartbeat
 from pixelcnn.storage.metrics import Callback, Line
 from pixelcnn.storage.run_directory import RunDirectory
 from pixelcnn.training import divergence, hooks, resume
 from pixelcnn.training import step as training_step
+from pixelcnn.training.clock import Clock
 from pixelcnn.training.job import Job, fill_bucket
 from pixelcnn.training.optimizer import learning_rate
 from pixelcnn.training.recorder import Recorder
@@ -55,6 +54,9 @@ def train(
         hosts.wait_for_leader(lambda: stack.enter_context(run.locked()))
         hosts.require_shared_storage(run.path)
         stored = hosts.wait_for_leader(lambda: resume.require_same_run(job, run))
+        clock = Clock(job)
+        if hosts.is_leader():
+            stack.enter_context(heartbeat.beating(run, clock.position))
         if staged and not os.path.exists(settings.dataset):
             with staged.open("rb") as source, files.replacing(settings.dataset) as copy:
                 shutil.copyfileobj(source, copy)
@@ -68,26 +70,28 @@ def train(
         train_step = compiling.result() if compiling else training_step.build(job.update)
         stop.at_once = False
         _leave_if_asked(stop)
-        _loop(job, train_step, state, start, stack.enter_context(Recorder(job, run, start, callback)), stop)
+        _loop(job, train_step, state, start, stack.enter_context(Recorder(job, run, start, callback)), clock, stop)
     return run
 
 
-def _loop(job: Job, train_step: Any, state: TrainState, start: int, recorder: Recorder, stop: StopRequest) -> None:
+def _loop(
+    job: Job, train_step: Any, state: TrainState, start: int, recorder: Recorder, clock: Clock, stop: StopRequest
+) -> None:
     step, last, alone = start, job.total_steps, jax.process_count() == 1
     unread: collections.deque[tuple[int, Report]] = collections.deque()
     profiler = hooks.Profiler(job.settings.profile_range, recorder.run.path)
     try:
         # The last job may have ended between this step's save and its hooks, so they are made up. Samples are made
         # up only at the last step: if the sampler killed that job, it must not kill every restart too.
-        if start and job.due(start).evaluate:
+        if job.due(start).evaluate if start else job.parent:  # a fine-tune is scored before its first step
             hooks.evaluate(job, recorder, stop, start, state)
         if start == last and job.due(start).sample:
             hooks.sample(job, recorder, stop, start, state)
 
         if not alone and start < last:  # several hosts compile in their first step
             console.say(_COMPILING)
-        with console.progress("training", last, start) as advance, profiler:
-            clock = _Clock()
+        with console.progress("training", last, start, clock.seconds_left) as advance, profiler:
+            clock.start(start)
             for step in range(start + 1, last + 1):
                 due = job.due(step)
                 controls = Controls.at(job.settings, step, last, due.log, Requests(stop.requested, recorder.overdue()))
@@ -121,39 +125,16 @@ def _loop(job: Job, train_step: Any, state: TrainState, start: int, recorder: Re
         raise Stopped(f"Stopped and saved at step {step:,}. The same command resumes.") from None
 
 
-class _Clock:
-    """Times the steps, leaving out compiling, evaluating and saving. `lap` is the last one's seconds."""
-
-    def __init__(self) -> None:
-        self.lap, self._laps, self._last = math.inf, list[float](), time.perf_counter()
-
-    @contextlib.contextmanager
-    def stopped(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self._last += time.perf_counter() - start
-
-    def count_step(self) -> None:
-        self.lap = time.perf_counter() - self._last
-        self._last += self.lap
-        self._laps.append(self.lap)
-
-    def steps_per_second(self) -> float:
-        """Since it was last asked."""
-        laps, self._laps = self._laps, []
-        return len(laps) / sum(laps)
-
-
-def _read(job: Job, recorder: Recorder, clock: _Clock, state: TrainState, step: int, report: Report) -> Any:
+def _read(job: Job, recorder: Recorder, clock: Clock, state: TrainState, step: int, report: Report) -> Any:
     """Waits for a step and logs it. Gives the hosts' requests, which are the same on every host."""
     report = devices.to_host(report)
-    clock.count_step()
+    clock.count_step(step)
     diverged = report.skipped_in_a_row >= job.settings.max_skipped_steps
     if diverged or job.due(step).log:
         line: Line = {"step": step} | {name: float(report.means[name]) for name in ("train_bpd", "grad_norm")}
         line["learning_rate"] = learning_rate(job.settings, step, job.total_steps)
         line["images_per_second"] = job.settings.batch_size * clock.steps_per_second()
-        recorder.training(line | {"skipped_steps": int(report.skipped)})
+        recorder.training(line | {"seconds_left": clock.seconds_left(), "skipped_steps": int(report.skipped)})
     if diverged:
         divergence.give_up(job, recorder, step, state)
     return report.requests

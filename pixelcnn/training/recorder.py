@@ -81,6 +81,7 @@ class Recorder(contextlib.ExitStack):
             f"step {line['step']:,}: train {line['train_bpd']:.4f} bits/dim, gradient norm {line['grad_norm']:.3g}, "
             f"{line['images_per_second']:,.1f} images/s, {flops / 1e9:,.0f} GFLOP/s"
             + (f" ({flops / peak:.0%} of the bfloat16 peak)" if peak else "")
+            + (f", {console.duration(line['seconds_left'])} left" if line["seconds_left"] else "")
             + (f", {line['skipped_steps']} non-finite steps skipped so far" if line["skipped_steps"] else "")
         )
 
@@ -132,7 +133,8 @@ class Recorder(contextlib.ExitStack):
 
     def _write(self, line: Line, for_tensorboard: Line) -> None:
         self._metrics.append(line)
-        values = {name: x for name, x in (line | for_tensorboard).items() if name != "step" and math.isfinite(x)}
+        values = {name: x for name, x in (line | for_tensorboard).items() if name != "step" and x is not None}
+        values = {name: x for name, x in values.items() if math.isfinite(x)}
         _for_tensorboard(self._events.add_scalars)(line["step"], values)
 
 

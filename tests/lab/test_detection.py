@@ -12,7 +12,7 @@ from PIL import Image
 import pixelcnn
 from pixelcnn.config import Settings
 from pixelcnn.data.dataset import Dataset
-from pixelcnn.lab.detection.analysis import Scored, scores_of
+from pixelcnn.lab.detection.analysis import Detection, Measured, Scored
 from tests.support import change_json, save_folder, smooth_images
 
 SCORES = st.lists(st.integers(0, 9), min_size=1, max_size=40).map(lambda x: np.array(x, float))
@@ -34,20 +34,37 @@ def test_an_image_is_flagged_exactly_when_its_p_value_is_within_the_rate(inside,
     np.testing.assert_equal(outside > scored.threshold(rate), scored.p_values().outside <= rate)
 
 
-@pytest.mark.parametrize("name", ["webp", "typicality", "joint"])
-def test_the_threshold_keeps_its_false_alarm_rate_with_few_inside_images(name):
+def normal_costs(generator, count):
+    costs = {name: generator.normal(size=count) for name in ("bpd", "webp", "png", "local")}
+    return Measured(costs, generator.random(count))
+
+
+def test_every_threshold_keeps_its_false_alarm_rate_with_few_inside_images_and_copies_of_them():
     generator, flagged = np.random.default_rng(0), []
-    for _ in range(300):
-        costs = [{cost: generator.normal(size=count) for cost in ("bpd", "webp")} for count in (19, 50)]
-        scored = scores_of(*costs, generator.random(19), generator.random(50))[name]
-        flagged.append(scored.outside > scored.threshold(0.05))
-    assert np.mean(flagged) == pytest.approx(0.05, abs=0.012)
+    for _ in range(250):
+        inside = normal_costs(generator, 19)[np.append(np.arange(19), generator.integers(0, 19, 60))]
+        scores = Detection.of(inside, normal_costs(generator, 50), "combined", 0.05).scores
+        flagged.append([np.mean(scored.outside > scored.threshold(0.05)) for scored in scores.values()])
+    assert np.mean(flagged, axis=0) == pytest.approx(0.05, abs=0.012)
 
 
-def test_a_fit_never_judges_an_image_that_it_has_seen_nor_a_copy():
-    costs, keys = {"bpd": np.array([1.0, 2, 3, 10, 10]), "webp": np.arange(5.0)}, np.array([*"abcdd"])
-    scored = scores_of(costs, costs, keys, keys)["typicality"]
-    assert scored.inside.tolist() == scored.outside.tolist() == [5.25, 4, 2.75, 8, 8]
+def test_a_fit_never_judges_an_image_that_it_has_seen_and_copies_count_once():
+    images = Measured(
+        dict.fromkeys(("bpd", "webp", "png", "local"), np.array([1.0, 2, 3, 12, 12])), np.array([*"abcdd"])
+    )
+    scored = Detection.of(images, images, "typicality", 0.5).scores["typicality"]
+    assert scored.outside.tolist() == pytest.approx([14 / 3, 10 / 3, 2, 10, 10])
+    assert scored.inside.tolist() == scored.outside[:4].tolist()
+
+
+@pytest.mark.parametrize(
+    ("cost", "change", "found"), [("local", 9, True), ("local", -9, False), ("bpd", 9, True), ("webp", -9, True)]
+)
+def test_the_default_score_finds_a_dear_pixel_and_costs_that_are_off_either_way(cost, change, found):
+    generator = np.random.default_rng(0)
+    inside, outside = normal_costs(generator, 200), normal_costs(generator, 50)
+    outside.costs[cost] += change
+    assert Detection.of(inside, outside, "combined", 0.05).flagged.mean() == pytest.approx(float(found), abs=0.1)
 
 
 @pytest.fixture
@@ -59,9 +76,9 @@ def sets(tmp_path):
 
 
 def test_it_ranks_flags_and_writes_a_table_and_a_page(unbroken, sets, cli, tmp_path):
-    outputs = f"--csv={tmp_path}/x.csv", f"--output={tmp_path}/x.html", "--json"
+    outputs = f"--csv={tmp_path}/x.csv", f"--output={tmp_path}/x.html", "--auroc", "--json"
     found = cli("detect", unbroken, *sets, f"--reference={unbroken}", "--false_alarm_rate=0.1", *outputs).json()
-    assert (found["default"], found["scores"]["reference"]) == ("webp", {"auroc": 0.5, "fpr95": 1})
+    assert (found["default"], found["scores"]["reference"]) == ("combined", {"auroc": 0.5, "fpr95": 1})
     assert sorted(found["flagged"][:3]) == [f"=<b>x/{i:05d}.png" for i in range(3)]
     rows = list(csv.DictReader((tmp_path / "x.csv").read_text().splitlines()))
     assert [row["set"] for row in rows] == ["outside"] * 11 + ["inside"] * 11
@@ -71,11 +88,13 @@ def test_it_ranks_flags_and_writes_a_table_and_a_page(unbroken, sets, cli, tmp_p
     index, bpd = int(rows[-1]["index"]), pixelcnn.load(unbroken).bits_per_dim(images)
     Image.fromarray(images[index]).save(content, "WEBP", lossless=True)
     assert (float(rows[-1]["bpd"]), float(rows[-1]["webp"])) == (bpd[index], bpd[index] - 8 * content.tell() / 192)
+    [bits] = np.concatenate([*pixelcnn.load(unbroken).pixel_bits(images)])[[index]]
+    assert float(rows[-1]["local"]) == bits[1:, 1:].max() - np.median(bits)
     page = (tmp_path / "x.html").read_text()
     assert ("&lt;b&gt;x/00000.png" in page, "<b>" in page, page.count("image/svg"), page.count("image/png")) == (
         True,
         False,
-        7,
+        9,
         22,
     )
 
@@ -83,8 +102,10 @@ def test_it_ranks_flags_and_writes_a_table_and_a_page(unbroken, sets, cli, tmp_p
 def test_a_set_cannot_be_told_from_itself_and_too_few_images_flag_nothing(unbroken, sets, cli):
     flags = "detect", unbroken, sets[0], sets[0].replace("--inside", "--outside")
     found = cli(*flags, "--json").json()
-    assert [score["auroc"] for score in found["scores"].values()] == pytest.approx([0.5] * 5)
+    assert [score["auroc"] for score in found["scores"].values()] == pytest.approx([0.5] * 7)
     assert (found["threshold"], found["flagged"]) == (None, [])
+    assert found["notes"] == ["11 of the outside images are also inside images."]
+    assert ["AUROC" in cli(*flags, *more).out for more in ((), ("--auroc",))] == [False, True]
     assert "needs 19 inside images, and there are 11" in cli(*flags).out
 
 
@@ -121,7 +142,57 @@ def test_a_conditional_model_averages_the_probabilities_of_its_classes(relative_
         ("--eval_examples=3", "at least 4"),
         ("--reference=cifar10-smal", "did you mean cifar10-small"),
         ("--csv=x.html", ".csv"),
+        ("--calibration=x.json", "not allowed with"),
     ],
 )
 def test_mistakes_are_refused(flag, words, unbroken, sets, cli):
     cli("detect", unbroken, *sets, flag).assert_refused(words)
+
+
+@pytest.fixture
+def calibrated(unbroken, sets, cli, tmp_path):
+    flags = sets[0], "--false_alarm_rate=0.1", f"--save_calibration={tmp_path}/c.json"
+    assert "The threshold is" in cli("detect", unbroken, *flags).out
+    return tmp_path / "c.json"
+
+
+def test_a_calibration_judges_as_the_inside_images_do_and_flagged_images_get_maps(
+    unbroken, sets, calibrated, cli, tmp_path
+):
+    direct = cli("detect", unbroken, *sets, "--false_alarm_rate=0.1", "--json").json()
+    (tmp_path / "inside.npy").unlink()
+    assert cli("export", unbroken, tmp_path / "m.safetensors").status == 0
+    flags = "detect", tmp_path / "m.safetensors", f"--calibration={calibrated}"
+    outputs = f"--heatmaps={tmp_path}/maps", f"--csv={tmp_path}/x.csv", "--json"
+    assert cli(*flags, sets[1], *outputs).json() == direct
+    assert sorted(str(x.relative_to(tmp_path / "maps")) for x in tmp_path.glob("maps/*/*")) == sorted(direct["flagged"])
+    usual = next(f"smooth/{i:05d}.png" for i in range(8) if f"smooth/{i:05d}.png" not in direct["flagged"])
+    for name, answer in {direct["flagged"][0]: "Yes:", usual: "No:"}.items():
+        assert answer in cli(*flags, f"--outside={tmp_path}/outside/{name}").out
+
+
+def test_a_calibration_is_refused_with_another_model_size_or_content(unbroken, sets, calibrated, cli, tmp_path):
+    flags = "detect", unbroken, f"--calibration={calibrated}"
+    np.save(tmp_path / "wide.npy", smooth_images(5, (8, 9, 3)))
+    cli(*flags, f"--outside={tmp_path}/wide.npy").assert_refused("8x8", "9x8")
+    cli(*flags).assert_refused("needs --outside")
+    for flag, words in {"--step=8": "another model", "--precision=bf16": "fp32", "--score=bpd": "combined"}.items():
+        cli(*flags, sets[1], flag).assert_refused(words)
+    whole = calibrated.read_text()
+    for change in ({"keys": []}, {"threshold": None}, {"score": "reference"}, {"format_version": 2}, {"format": 0}):
+        calibrated.write_text(whole)
+        change_json(calibrated, lambda content, change=change: content | change)
+        cli(*flags, sets[1]).assert_refused("c.json")
+    cli("detect", unbroken, sets[0], f"--save_calibration={calibrated}").assert_refused("needs 19 inside images")
+
+
+@pytest.mark.parametrize(("is_own", "used"), [(False, 11), (True, 5)])
+def test_the_faulty_parts_in_a_test_split_are_not_taken_as_usual(is_own, used, run_copy, sets, cli, tmp_path):
+    images = smooth_images(22)
+    parts = save_folder(
+        tmp_path / "bottle", {"train/good": images[:11], "test/good": images[11:16], "test/crack": images[16:]}
+    )
+    if is_own:
+        change_json(run_copy / "config.json", lambda settings: settings | {"dataset": str(parts)})
+    found = cli("detect", run_copy, f"--inside={parts}", f"--outside={parts}", "--json").json()
+    assert (found["inside_examples"], found["outside_examples"]) == (used, 11)

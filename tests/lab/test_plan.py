@@ -44,6 +44,7 @@ def test_the_default_plan_needs_no_data_and_fits_a_laptop(cli, monkeypatch):
     assert (plan["parameters"], plan["steps"]) == (53_659_080, 280_800)
     assert plan["flops_per_image"] == pytest.approx(146e9, rel=0.005)
     assert 53_659_080 * 16 < plan["bytes_per_device"] < 12 * 2**30
+    assert plan["estimated_hours"] * 3600 * plan["estimated_images_per_second"] == pytest.approx(320 * 280_800)
     cli("plan", "--n_feature=4096").assert_refused("GiB")
     cli("plan", "--image_size=64").assert_refused("image_size")
 

@@ -1,25 +1,17 @@
 import csv
-import json
 import shutil
 import tracemalloc
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from scipy import stats
 
 from pixelcnn.data import cifar
+from pixelcnn.lab import pages, runs
+from pixelcnn.lab.report import analysis, plots
 from pixelcnn.lab.statistics import Difference
-
-
-def write_run(root, name, scores, data="same", kind="cpu", extra=(), **settings):
-    """`scores` are at steps 100, 200 and so on, of 300."""
-    folder = root / name
-    folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps({"num_steps": 300, **settings}))
-    record = {"format_version": 1, "devices": {"kind": kind, "count": 1}, "data": {"hash": data, "test_hash": data}}
-    (folder / "run.json").write_text(json.dumps(record))
-    lines = [{"step": 100 * i, "test_bpd": x, "test_examples": 10_000} for i, x in enumerate(scores, 1)]
-    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in [*lines, *extra]))
+from tests.support import write_run
 
 
 def write_arm(root, precision, finals, seeds=range(9), **options):
@@ -183,7 +175,7 @@ def test_a_gap_that_only_one_of_many_comparisons_barely_shows_is_not_claimed(cli
     assert (alone["verdict"], among["verdict"]) == ("worse", "not distinguishable")
     assert among["interval"] == alone["interval"]
     assert among["holm_p_value"] == pytest.approx(2 * stats.ttest_1samp([2, 3, 4], 0).pvalue)
-    assert all("Holm" in one["explanation"] for one in (alone, among))
+    assert ["Holm" in one["explanation"] for one in (alone, among)] == [False, True]
 
 
 def test_the_default_baseline_is_sound_and_nearest_to_the_defaults(cli, tmp_path):
@@ -222,3 +214,46 @@ def test_scores_at_different_depths_are_neither_compared_nor_drawn_together(cli,
     assert (report["comparisons"], [run["reached_published_at"] for run in report["runs"]]) == ([], [None] * 4)
     assert "different n_bits" in report["notes"][0]
     assert "test_bpd, n_bits=5" in (tmp_path / "page.html").read_text()
+
+
+def test_columns_that_say_nothing_new_are_left_out(cli, tmp_path):
+    write_arm(tmp_path, "fp32", [3.0, 3.1], clip_norm=None)
+    write_arm(tmp_path, "fp32", [3.0, 3.1], clip_norm=1)
+    shown = cli("report", tmp_path).out
+    assert [word for word in ("Compared", "Skipped", "Holm", "clip_norm=None", "2.92") if word in shown] == []
+    assert (shown.count("Runs"), "clip_norm=none" in shown) == (1, True)  # the first table's title
+
+
+@pytest.fixture
+def costly(tmp_path):
+    """Two groups, whose 300 steps of 320 images took 100 s and then 200 s. One has an awkward name."""
+    pace = [{"step": 100, "images_per_second": 320}, {"step": 300, "images_per_second": 320}]
+    how = {"extra": pace, "record": {"parameters": 1234, "flops_per_image": 10**9}}
+    for seed in range(2):
+        write_run(tmp_path / "runs", f"a{seed}", [4, 3.5, 3 + seed / 10], seed=seed, **how)
+        write_run(tmp_path / "runs", f"b{seed}", [4, 3.6, 3.2], seed=seed, init_from="$\\x_|<b>%\n猫$", **how)
+    return tmp_path / "runs"
+
+
+def test_a_table_has_each_score_beside_its_cost_and_names_stay_text(costly, cli, tmp_path):
+    assert [cli("report", costly, f"--table={tmp_path}/t.{kind}").status for kind in ("md", "tex")] == [0, 0]
+    assert (tmp_path / "t.md").read_text().splitlines()[2:] == [
+        r"| init\_from=none | 2 | 3.0500 ± 0.0707 | 1,234 | 9.6e13 | 0:05:00 |",
+        r"| init\_from=\$\\x\_\|\<b\>%\\n猫\$ | 2 | 3.2000 ± 0.0000 | 1,234 | 9.6e13 | 0:05:00 |",
+    ]
+    name = r"\$\textbackslash{}x\_\textbar{}\textless{}b\textgreater{}\%\textbackslash{}n猫\$"
+    row = rf"init\_from={name} & 2 & 3.2000 $\pm$ 0.0000 & 1,234 & 9.6e13 & 0:05:00 \\"
+    assert (tmp_path / "t.tex").read_text().splitlines()[-3:] == [row, r"\bottomrule", r"\end{tabular}"]
+    cli("report", costly, f"--table={tmp_path}/t.txt").assert_refused(".md or .tex")
+
+
+def test_figures_have_a_columns_width_and_legends_that_need_no_colour(costly, cli, tmp_path):
+    assert cli("report", costly, f"--figures={tmp_path}/figures").status == 0
+    names = "differences", "test_bpd", "test_bpd_end", "train_bpd"
+    assert {x.name for x in (tmp_path / "figures").iterdir()} == {f"{x}.{y}" for x in names for y in ("pdf", "svg")}
+    assert ElementTree.parse(tmp_path / "figures/test_bpd.svg").getroot().get("width") == "237.6pt"
+    assert b"/Type3" not in (tmp_path / "figures/test_bpd.pdf").read_bytes()
+    report = analysis.analyse(*runs.find([str(costly)], "test_bpd"), "test_bpd", {})
+    [legend] = plots.of(report, pages.COLUMN)[1].figure.legends
+    assert [text.get_text() for text in legend.get_texts()] == ["init_from=none", r"init_from=$\x_|<b>%\n猫$"]
+    assert [(line.get_linestyle(), line.get_marker()) for line in legend.get_lines()] == [("-", "o"), ("--", "s")]

@@ -53,6 +53,8 @@ def test_a_run_in_a_bucket_trains_resumes_and_is_read(bucket, refused, unbroken,
     assert [json.loads(line)["step"] for line in lines] == [line["step"] for line in log_of(unbroken)]
     score = log_of(unbroken)[-1]["test_bpd"]
     assert succeed("report", "gs://bucket", "--json").json()["groups"][0]["mean"] == score
+    assert [run["state"] for run in succeed("status", "gs://bucket", "--json").json()["runs"]] == ["finished"]
+    assert "run/heartbeat.json" not in bucket
     succeed("export", "gs://bucket/run", "gs://bucket/model.safetensors")
     assert (
         succeed("evaluate", "gs://bucket/model.safetensors", f"--dataset={tiny_data}", "--json").json()["bpd"] == score

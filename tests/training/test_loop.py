@@ -143,6 +143,7 @@ def test_a_branch_starts_from_its_trunks_ema_and_is_scored_in_fp32_too(unbroken,
     trunk, branch = log_of(unbroken)[-1], log_of(tmp_path)[-1]
     assert branch["test_bpd_fp32"] == trunk["test_bpd"]
     assert 0 < abs(branch["test_bpd"] - trunk["test_bpd"]) < 0.05
+    assert log_of(tmp_path)[0] == {"step": 0, "test_bpd": branch["test_bpd"], "test_examples": 11}
     cli("train", *flags, "--n_feature=6", f"--workdir={tmp_path}/other").assert_refused("n_feature=6")
 
 

@@ -5,16 +5,40 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import scipy.spatial
+from jaxtyping import Float
 
 from pixelcnn.errors import UserError
 from pixelcnn.lab.detection import MEANINGS
 
-Columns = dict[str, np.ndarray]
-"""A number for each image, by name."""
-
 LEAST_INSIDE = 4
 _FOLDS = 10
 _LEAST_VARIANCE = 1e-6  # in (bits/dim)²; it keeps the covariance of a few images invertible
+_NEAREST = 3  # inside images
+_HANDICAP = 0.5  # of `local` within `combined`
+
+_Costs = Float[np.ndarray, "images costs"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Measured:
+    """What is known of a set of images.
+
+    Attributes:
+        costs: each image's bits/dim under "bpd", each codec and any "reference"; and its "local" score.
+        keys: equal images have equal ones.
+        labels: each image's likeliest class, for a class-conditional model.
+    """
+
+    costs: dict[str, np.ndarray]
+    keys: np.ndarray
+    labels: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, which: slice | np.ndarray) -> "Measured":
+        return Measured({name: column[which] for name, column in self.costs.items()}, self.keys[which])
 
 
 class Scored(NamedTuple):
@@ -54,15 +78,33 @@ class Scored(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Detection:
-    """`chosen` names the score that ranks and flags the images."""
+    """Copies among the inside images count once, since they tell nothing of how much images vary.
 
+    Attributes:
+        inside: the different inside images, and `originals`: for each inside image, which of those it is.
+        chosen: names the score that ranks and flags the images.
+    """
+
+    inside: Measured
+    originals: np.ndarray
+    outside: Measured
     scores: dict[str, Scored]
     chosen: str
     false_alarms: float
+    threshold: float
+
+    @classmethod
+    def of(cls, inside: Measured, outside: Measured, chosen: str, false_alarms: float) -> "Detection":
+        _, firsts, originals = np.unique(inside.keys, return_index=True, return_inverse=True)
+        require_enough(len(firsts))
+        scores = _scores(inside[firsts], outside)
+        return cls(
+            inside[firsts], originals, outside, scores, chosen, false_alarms, scores[chosen].threshold(false_alarms)
+        )
 
     @property
-    def threshold(self) -> float:
-        return self.scores[self.chosen].threshold(self.false_alarms)
+    def can_flag(self) -> bool:
+        return math.isfinite(self.threshold)
 
     @property
     def flagged(self) -> np.ndarray:
@@ -73,28 +115,45 @@ class Detection:
         return np.argsort(-self.scores[self.chosen].outside, kind="stable")
 
 
-def scores_of(
-    inside: Columns, outside: Columns, inside_keys: np.ndarray, outside_keys: np.ndarray
-) -> dict[str, Scored]:
-    """A fitted score never judges an image by a fit that has seen it, or a copy of it.
+def _scores(inside: Measured, outside: Measured) -> dict[str, Scored]:
+    """A fitted score never judges an image by a fit that has seen it. The inside keys must be in order.
 
     Images are dealt into folds by their pixels, and each fold is judged by the inside images of the other folds.
     """
-    distinct, count = np.unique(inside_keys), len(inside_keys)
-    require_enough(len(distinct))
-    folds = np.searchsorted(distinct, np.concatenate([inside_keys, outside_keys])) % min(_FOLDS, len(distinct))
-    costs = {name: np.concatenate([inside[name], outside[name]]) for name in inside}
-    scores = {name: cost if name == "bpd" else costs["bpd"] - cost for name, cost in costs.items()}
+    count = len(inside)
+    folds = np.searchsorted(inside.keys, np.concatenate([inside.keys, outside.keys])) % min(_FOLDS, count)
+    costs = {name: np.concatenate([inside.costs[name], outside.costs[name]]) for name in inside.costs}
+    scores = {name: cost if name in ("bpd", "local") else costs["bpd"] - cost for name, cost in costs.items()}
 
-    pairs = np.column_stack([costs["bpd"], costs["webp"]])
-    scores |= {"typicality": np.empty(len(pairs)), "joint": np.empty(len(pairs))}
-    for fold in np.unique(folds):
-        fitted, judged = pairs[:count][folds[:count] != fold], folds == fold
-        offsets = pairs[judged] - fitted.mean(axis=0)
-        precision = np.linalg.inv(np.cov(fitted.T) + _LEAST_VARIANCE * np.eye(2))
-        scores["typicality"][judged] = np.abs(offsets[:, 0])
-        scores["joint"][judged] = np.sqrt(np.einsum("ni,ij,nj->n", offsets, precision, offsets))
+    table = np.column_stack([costs[name] for name in ("bpd", "webp", "png", "local")])
+    for name, judge in {"typicality": _typicality, "joint": _joint, "combined": _combined}.items():
+        scores[name] = np.empty(len(table))
+        for fold in np.unique(folds):
+            scores[name][folds == fold] = judge(table[:count][folds[:count] != fold], table[folds == fold])
     return {name: Scored(scores[name][:count], scores[name][count:]) for name in MEANINGS if name in scores}
+
+
+def _typicality(fitted: _Costs, judged: _Costs) -> np.ndarray:
+    return np.abs(judged[:, 0] - fitted[:, 0].mean())
+
+
+def _joint(fitted: _Costs, judged: _Costs) -> np.ndarray:
+    return np.linalg.norm(_whitened(judged[:, :2], by=fitted[:, :2]), axis=1)
+
+
+def _combined(fitted: _Costs, judged: _Costs) -> np.ndarray:
+    """Each of its two parts is measured in the fitted images' own spread above their median."""
+    places, nearest = _whitened(fitted[:, :3], by=fitted[:, :3]), np.arange(1, 1 + min(_NEAREST, len(fitted) - 1))
+    tree = scipy.spatial.KDTree(places)
+    usual = np.column_stack([tree.query(places, nearest + 1)[0].mean(axis=1), fitted[:, 3]])  # its nearest is itself
+    parts = [tree.query(_whitened(judged[:, :3], by=fitted[:, :3]), nearest)[0].mean(axis=1), judged[:, 3]]
+    median, high = np.quantile(usual, [0.5, 0.84], axis=0)
+    return ((np.column_stack(parts) - median) / np.maximum(high - median, 1e-3) - [0, _HANDICAP]).max(axis=1)
+
+
+def _whitened(costs: _Costs, by: _Costs) -> _Costs:
+    precision = np.linalg.inv(np.cov(by.T) + _LEAST_VARIANCE * np.eye(by.shape[1]))
+    return (costs - by.mean(axis=0)) @ np.linalg.cholesky(precision)
 
 
 def require_enough(inside_images: int) -> None:

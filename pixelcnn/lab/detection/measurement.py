@@ -1,6 +1,5 @@
 """What each image costs under the models and the codecs."""
 
-import dataclasses
 import hashlib
 import io
 import itertools
@@ -13,38 +12,45 @@ from PIL import Image
 
 from pixelcnn import console
 from pixelcnn.data.split import Split
+from pixelcnn.errors import UserError
 from pixelcnn.inference.trained import TrainedModel
+from pixelcnn.lab.detection.analysis import Measured
+from pixelcnn.storage.heatmaps import worst_pixel
 
 _CODECS: dict[str, dict[str, Any]] = {"webp": {"lossless": True}, "png": {"optimize": True}}
 _BLOCK = 2048  # a larger image is compressed in pieces: WebP has a limit, and takes many bytes for each pixel
 
 
-@dataclasses.dataclass(frozen=True)
-class Measured:
-    """`costs` has each image's bits/dim under "bpd", each codec and any "reference". Equal images have equal `keys`."""
-
-    costs: dict[str, np.ndarray]
-    keys: np.ndarray
-
-
 def measure(images: Split, models: dict[str, TrainedModel], batch_size: int | None) -> Measured:
-    costs = {name: _bits_per_dim(model, images, batch_size) for name, model in models.items()}
     keys, sizes = [], []
     with console.progress("compressing images", len(images)) as advance:
         for image in images:
             keys.append(hashlib.blake2b(np.ascontiguousarray(image).data, digest_size=8).hexdigest())
             sizes.append([_compressed_bits(image, codec) / image.size for codec in _CODECS])
             advance(1)
-    return Measured(costs | dict(zip(_CODECS, np.transpose(sizes), strict=True)), np.array(keys))
+    costs = dict(zip(_CODECS, np.transpose(sizes), strict=True))
+    costs["bpd"], costs["local"], labels = _under(models["bpd"], images, batch_size)
+    if "reference" in models:
+        costs["reference"], _, _ = _under(models["reference"], images, batch_size)
+    if not all(np.isfinite(column).all() for column in costs.values()):
+        raise UserError("the model gives some images a score that is not finite, so it cannot rank them")
+    return Measured(costs, np.array(keys), labels)
 
 
-def _bits_per_dim(model: TrainedModel, images: Split, batch_size: int | None) -> np.ndarray:
-    """An unknown image has no label, so a class-conditional model's classes are taken as equally likely."""
+def _under(model: TrainedModel, images: Split, batch_size: int | None) -> tuple[np.ndarray, np.ndarray, Any]:
+    """Each image's bits/dim, its local score and its likeliest class. An unknown image's classes are equally likely."""
+
+    def given(label: int | None) -> np.ndarray:
+        maps = (bits for batch in model.pixel_bits(images, label, batch_size=batch_size) for bits in batch)
+        return np.transpose([(x.mean(dtype=np.float64), x[worst_pixel(x)] - np.median(x)) for x in maps])
+
     if not model.classes:
-        return model.bits_per_dim(images, batch_size=batch_size)
+        bpd, local = given(None)
+        return bpd, local, None
     nats = images.each_size().prod(axis=1) * model.image_shape[2] * math.log(2)  # of an image, at one bit/dim
-    each = [model.bits_per_dim(images, label, batch_size=batch_size) for label in range(len(model.classes))]
-    return -scipy.special.logsumexp(-nats * np.array(each), axis=0, b=1 / len(each)) / nats
+    each, local = np.stack([given(label) for label in range(len(model.classes))], axis=1)
+    bpd, labels = -scipy.special.logsumexp(-nats * each, axis=0, b=1 / len(each)) / nats, each.argmin(axis=0)
+    return bpd, local[labels, np.arange(len(images))], labels
 
 
 def _compressed_bits(image: np.ndarray, codec: str) -> int:

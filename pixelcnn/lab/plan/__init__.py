@@ -33,11 +33,18 @@ def plan(settings: Settings, topology: str | None = None) -> dict[str, Any]:
         "total_flops": float(flops * settings.batch_size * steps),
         "devices": f"{len(devices)} x {devices[0].device_kind}",
         "precision": precision.describe(settings.precision, devices[0]),
-        "estimated_images_per_second": None,
-        "estimated_hours": None,
     }
+
+    def pace(seconds: float) -> dict[str, float | None]:
+        rates = (settings.batch_size / seconds, steps * seconds / 3600) if seconds else (None, None)
+        return dict(zip(("estimated_images_per_second", "estimated_hours"), rates, strict=True))
+
     if not target:
-        return result | dataclasses.asdict(Layout.choose(settings, network, shape, len(devices), memory))
+        layout = Layout.choose(settings, network, shape, len(devices), memory)
+        share = 1 if platform == "cpu" else len(devices)  # virtual devices share one processor
+        return (
+            result | dataclasses.asdict(layout) | pace(speed.here(flops * settings.batch_size / share, network.policy))
+        )
 
     @functools.cache
     def compile_step(images: tuple[int, ...]) -> Any:
@@ -52,16 +59,7 @@ def plan(settings: Settings, topology: str | None = None) -> dict[str, Any]:
         )
     text = compiled.as_text()
     seconds, figures = speed.on_gpu(text, chip) if isinstance(chip, targets.Gpu) else speed.on_tpu(text, chip)
-    return (
-        result
-        | dataclasses.asdict(layout)
-        | figures
-        | {
-            "bytes_per_device": needed,
-            "estimated_images_per_second": settings.batch_size / seconds if seconds else None,
-            "estimated_hours": steps * seconds / 3600 if seconds else None,
-        }
-    )
+    return result | dataclasses.asdict(layout) | figures | {"bytes_per_device": needed} | pace(seconds)
 
 
 def _data(settings: Settings) -> tuple[int, cost.Shape, int]:

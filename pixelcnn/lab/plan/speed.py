@@ -1,15 +1,30 @@
-"""Estimates a compiled step's time. docs/performance.md has the formulas; no hardware has checked them."""
+"""Estimates a step's time. docs/performance.md has the formulas; no accelerator has checked them."""
 
 import collections
 import re
+import timeit
 from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
 
 from pixelcnn.lab.plan import hlo
 from pixelcnn.lab.plan.targets import Gpu, Tpu
+from pixelcnn.model.precision import Policy
 
 _SHARE_OF_PEAK = 0.6
 _SHARE_OF_BANDWIDTH = 0.85
 _SHORTEST_KERNEL_SECONDS = 2e-6
+
+
+def here(flops: float, policy: Policy) -> float:
+    """Seconds for that much of a step on one local device, from the time of a matrix product."""
+    side, arithmetic = 1024 if policy.platform == "cpu" else 8192, policy.arithmetic("body", in_block=True)
+    square = jax.jit(lambda x: arithmetic.multiply(jnp.matmul, arithmetic.operand(x), arithmetic.operand(x)))
+    x = jax.device_put(np.ones((side, side), np.float32))
+    seconds = min(timeit.repeat(lambda: square(x).block_until_ready(), number=1, repeat=4))
+    return flops / (2 * side**3) * seconds / _SHARE_OF_PEAK
 
 
 def on_gpu(text: str, gpu: Gpu) -> tuple[float, dict[str, Any]]:

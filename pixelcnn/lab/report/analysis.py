@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pixelcnn.config import PUBLISHED_BPD
+from pixelcnn.lab import published
 from pixelcnn.lab.report.comparison import Comparison, NotComparable
 from pixelcnn.lab.report.groups import Group, group_runs, pair_with_baselines
 from pixelcnn.lab.runs import Run
@@ -13,17 +15,18 @@ from pixelcnn.lab.statistics import holm
 
 @dataclasses.dataclass
 class Report:
-    """`runs`, `groups` and `comparisons` are the JSON. `members` are the groups themselves, in that order."""
+    """All but `members` is the JSON. `members` are the groups themselves, in the order of `groups`."""
 
     metric: str
     members: list[Group]
     runs: list[dict[str, Any]]
     groups: list[dict[str, Any]]
     comparisons: list[dict[str, Any]]
+    published: list[dict[str, Any]]
     notes: list[str]
 
     def to_json(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("metric", "runs", "groups", "comparisons", "notes")}
+        return {name: getattr(self, name) for name in ("metric", "runs", "groups", "comparisons", "published", "notes")}
 
 
 def analyse(runs: Sequence[Run], unstarted: Sequence[str], metric: str, baseline: Mapping[str, str]) -> Report:
@@ -53,6 +56,7 @@ def analyse(runs: Sequence[Run], unstarted: Sequence[str], metric: str, baseline
         [_run_row(run, group) for group in groups for run in group.runs],
         [_group_row(group) for group in groups],
         [one.row(p_value, family) for one, p_value in zip(comparisons, corrected, strict=True)],
+        published.points(runs),
         notes,
     )
 
@@ -80,6 +84,9 @@ def _notes(group: Group) -> list[str]:
 def _group_row(group: Group) -> dict[str, Any]:
     values = list(group.by_seed(group.step).values())
     reached = [run.reached_at for run in group.runs if run.reached_at]
+    first, paces = group.runs[0], [run.seconds_per_step for run in group.runs if run.seconds_per_step]
+    is_comparable = group.metric.startswith("test_") and any(map(published.score_of, group.runs))
+    flops = first.record.get("flops_per_image")
     return {
         "settings": group.settings,
         "label": group.label,
@@ -93,6 +100,10 @@ def _group_row(group: Group) -> dict[str, Any]:
         "skipped_steps": sum(run.skipped_steps for run in group.runs),
         "repeated_seeds": group.repeated_seeds,
         "reached_published_at": sorted(reached) if group.runs[0].on_cifar10 else None,
+        "from_published": statistics.fmean(values) - PUBLISHED_BPD if is_comparable and values else None,
+        "parameters": first.record.get("parameters"),
+        "flops": float(flops * first.settings.batch_size * group.step) if flops and group.step else None,
+        "training_seconds": statistics.fmean(paces) * group.step if paces and group.step else None,
     }
 
 

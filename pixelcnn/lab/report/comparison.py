@@ -74,11 +74,11 @@ class Comparison:
         claims = verdict != "not distinguishable"
         when = f"step {self.step:,}" + (f" against step {self.base_step:,}" if self.step != self.base_step else "")
         found = [f"{group.label} is {verdict} {'than' if claims else 'from'} {base.label} at {when}, on {self.basis}."]
-        correction = f"Holm's correction for {family} comparison{'s' * (family > 1)}"
+        correction = f"Holm's correction for {family} comparisons"
         if gap.detectable is None:
             found.append("An interval needs two seeds in each group.")
         elif claims:
-            found.append(f"That holds under {correction}.")
+            found += [f"That holds under {correction}."] * (family > 1)
         elif verdict != alone:
             found.append(f"By itself it would count as {alone}, but that does not hold under {correction}.")
         else:

@@ -31,7 +31,7 @@ class Group:
 
     @property
     def label(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self.settings.items()) or "all runs"
+        return ", ".join(f"{name}={'none' if x is None else x}" for name, x in self.settings.items()) or "all runs"
 
     @property
     def scored_data(self) -> object:

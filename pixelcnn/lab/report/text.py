@@ -1,35 +1,50 @@
-"""A report as tables: for the terminal, for the page, and as CSV."""
+"""A report as tables: for the terminal, for the page, for a paper, and as CSV."""
 
 from typing import Any
 
-from pixelcnn import files, tables
+from pixelcnn import console, files, tables
 from pixelcnn.config import PUBLISHED_BPD
+from pixelcnn.lab import published
 from pixelcnn.lab.report.analysis import Report
 from pixelcnn.lab.report.comparison import unit_of
-from pixelcnn.tables import Table
-
-
-def _number(value: float | None, form: str = ".5f") -> str:
-    return "-" if value is None else format(value, form)
+from pixelcnn.tables import Table, number
 
 
 def groups_table(report: Report) -> Table:
-    def row(group: dict[str, Any]) -> list[str]:
+    def cells(group: dict[str, Any]) -> dict[str, str]:
         counts = {"unfinished": "unfinished", "diverged": "diverged", "skipped_steps": "steps skipped"}
-        runs = ", ".join([str(group["runs"]), *(f"{group[key]} {text}" for key, text in counts.items() if group[key])])
-        numbers = _number(group["step"], ","), _number(group["mean"]), _number(group["std"])
-        return [group["label"], str(group["n"]), *numbers, runs, *([_reached(group)] if on_cifar10 else [])]
+        runs = [str(group["runs"]), *(f"{group[key]} {text}" for key, text in counts.items() if group[key])]
+        found = {"Group": group["label"], "Seeds": str(group["n"]), "Step": number(group["step"], ",")}
+        found |= {"Mean": number(group["mean"]), "Std": number(group["std"]), "Runs": ", ".join(runs)}
+        found[f"From {PUBLISHED_BPD}"] = number(group["from_published"], "+.4f")
+        steps = "; ".join(f"{step:,}" for step in group["reached_published_at"] or ())
+        reached = f"{len(group['reached_published_at'])} of {group['runs']}, at step {steps}" if steps else "-"
+        return found | {f"Reached {PUBLISHED_BPD}": reached}
 
-    on_cifar10 = any(group["reached_published_at"] is not None for group in report.groups)
-    header = ["Group", "Seeds", "Step", "Mean", "Std", "Runs", *([f"Reached {PUBLISHED_BPD}"] if on_cifar10 else [])]
-    return Table(f"{report.metric}, {unit_of(report.metric)}", header, [row(group) for group in report.groups])
+    title = f"{report.metric}, {unit_of(report.metric)}"
+    return Table.of(title, _without_repeat([*map(cells, report.groups)], "Runs", of="Seeds"))
 
 
-def _reached(group: dict[str, Any]) -> str:
-    steps = group["reached_published_at"]
-    if steps is None:
-        return "-"
-    return f"{len(steps)} of {group['runs']}" + (f", at step {'; '.join(f'{s:,}' for s in steps)}" if steps else "")
+def _without_repeat(rows: list[dict[str, str]], column: str, of: str) -> list[dict[str, str]]:
+    return [row | {column: "-"} for row in rows] if all(row[column] == row[of] for row in rows) else rows
+
+
+def results_table(report: Report) -> Table:
+    """For a paper: each group's score beside what it cost."""
+
+    def cells(group: dict[str, Any]) -> dict[str, str]:
+        score = number(group["mean"], ".4f") + (f" ± {group['std']:.4f}" if group["std"] is not None else "")
+        missing = [f"{group[key]} {key}" for key in ("unfinished", "diverged") if group[key]]
+        return {
+            "Group": group["label"],
+            "Seeds": ", ".join([str(group["n"]), *missing]),
+            f"{report.metric} ({unit_of(report.metric)})": score,
+            "Parameters": number(group["parameters"], ","),
+            "Training FLOP": number(group["flops"], ".1e").replace("e+", "e"),
+            "Training time": console.duration(group["training_seconds"]) if group["training_seconds"] else "-",
+        }
+
+    return Table.of("Results", [*map(cells, report.groups)])
 
 
 def comparisons_table(report: Report) -> Table:
@@ -39,26 +54,29 @@ def comparisons_table(report: Report) -> Table:
         paired = "yes" if one["paired"] else "no"
         return [one["label"], steps, f"{one['difference']:+.5f}", interval, paired, one["verdict"]]
 
-    header = ["Group", "Step", "Difference", "95% interval", "Paired", "Verdict (Holm)"]
+    header = ["Group", "Step", "Difference", "95% interval", "Paired", "Verdict"]
+    header[-1] += " (Holm)" * (len(report.comparisons) > 1)
     return Table(f"Group minus baseline, {unit_of(report.metric)}", header, [row(one) for one in report.comparisons])
 
 
 def runs_table(report: Report) -> Table:
-    def row(run: dict[str, Any]) -> list[str]:
-        seed = f"{run['seed']}{' (repeat)' * run['repeated_seed']}"
-        numbers = _number(run["value"]), _number(run["last_value"]), f"{run['last_step']:,}", str(run["skipped_steps"])
-        return [run["name"], seed, run["status"], *numbers]
+    def cells(run: dict[str, Any]) -> dict[str, str]:
+        found = {"Run": run["name"], "Seed": f"{run['seed']}{' (repeat)' * run['repeated_seed']}"}
+        found |= {"Status": run["status"], "Compared": number(run["value"]), "Latest": number(run["last_value"])}
+        return found | {"Last step": f"{run['last_step']:,}", "Skipped": number(run["skipped_steps"] or None, ",")}
 
-    header = ["Run", "Seed", "Status", "Compared", "Latest", "Last step", "Skipped"]
-    return Table("Runs", header, [row(run) for run in report.runs])
+    return Table.of("Runs", _without_repeat([*map(cells, report.runs)], "Compared", of="Latest"))
+
+
+def summary(report: Report) -> list[Table]:
+    return [groups_table(report), comparisons_table(report), published.table(report.published)]
 
 
 def show(report: Report) -> None:
-    for table in (runs_table(report), groups_table(report), comparisons_table(report)):
-        if table.rows:
-            table.show()
+    for table in (runs_table(report), *summary(report)):
+        table.show()
     for sentence in (*(one["explanation"] for one in report.comparisons), *report.notes):
-        print(sentence)
+        print(tables.printable(sentence))
 
 
 def write_csv(path: files.PathLike, report: Report) -> None:

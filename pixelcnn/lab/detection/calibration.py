@@ -1,0 +1,73 @@
+"""What the inside images taught, as a file, so that new images can be judged without them."""
+
+import json
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from pixelcnn import files
+from pixelcnn.data.split import Split
+from pixelcnn.errors import UserError, require_format
+from pixelcnn.lab.detection import MEANINGS
+from pixelcnn.lab.detection.analysis import Measured
+
+FORMAT_VERSION = 1
+MAX_IMAGES = 100_000  # which keeps the file within the limit for JSON
+
+_Cost = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
+
+
+class Calibration(msgspec.Struct):
+    """`models` has the fingerprint of each model, by the name of its column in `costs`."""
+
+    models: dict[str, str]
+    precision: str
+    image_size: Annotated[int, msgspec.Meta(ge=1)] | None
+    sizes: list[tuple[int, int]]  # the inside images' rows and columns
+    score: str
+    false_alarm_rate: Annotated[float, msgspec.Meta(gt=0, lt=1)]
+    threshold: _Cost
+    keys: list[str]
+    costs: dict[str, list[_Cost]]
+
+    @classmethod
+    def read(cls, path: str) -> "Calibration":
+        content = files.read_json(files.absolute(path))
+        if content.get("format") != "pixelcnn-calibration":
+            raise UserError(f"{path} is not a calibration: --save_calibration writes one")
+        require_format(content.get("format_version"), FORMAT_VERSION, path)
+        try:
+            found = msgspec.convert(content, cls)
+        except msgspec.ValidationError as error:
+            raise UserError(f"{path} is damaged: {error}") from error
+        lengths = {name: len(column) for name, column in found.costs.items()}
+        wanted = dict.fromkeys(("bpd", "local", "webp", "png", *found.models), len(set(found.keys)))
+        if lengths != wanted or found.score not in MEANINGS.keys() - ({"reference"} - found.models.keys()):
+            raise UserError(f"{path} is damaged: its costs do not match its images or its score")
+        return found
+
+    def write(self, path: str) -> None:
+        content = {"format": "pixelcnn-calibration", "format_version": FORMAT_VERSION} | msgspec.to_builtins(self)
+        files.write(path, json.dumps(content) + "\n")
+
+    @property
+    def inside(self) -> Measured:
+        return Measured({name: np.array(column) for name, column in self.costs.items()}, np.array(self.keys))
+
+    def require_size(self, images: Split, path: str) -> None:
+        """An image's size moves every score."""
+        sizes = set(self.sizes)
+        for position, (rows, columns) in enumerate(images.each_size().tolist()):
+            if (rows, columns) not in sizes:
+                raise UserError(
+                    f"{path} is for images of another size, such as {self.sizes[0][1]}x{self.sizes[0][0]}, "
+                    f"and {images.name(position)} is {columns}x{rows}"
+                )
+
+    def require_models(self, models: dict[str, str], precision: str, path: str) -> None:
+        if models != self.models:
+            which = "model" if models["bpd"] != self.models.get("bpd") else "--reference"
+            raise UserError(f"{path} was made with another {which}: use that one, or calibrate again")
+        if precision != self.precision:
+            raise UserError(f"{path} was made with --precision={self.precision}, and not {precision}")
