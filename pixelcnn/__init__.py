@@ -1,6 +1,7 @@
 """PixelCNN++ in Flax Linen.
 
-`load` opens a trained model, and `train` makes one. `pixelcnn.model` has the Linen module and the likelihood.
+`load` opens a trained model, and `train` makes one. `compress` and `decompress` turn a picture into bytes and back.
+`pixelcnn.model` has the Linen module and the likelihood.
 """
 
 from __future__ import annotations
@@ -10,14 +11,18 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pixelcnn import runtime
+from pixelcnn.config import PHOTOS_MODEL as _PHOTOS_MODEL
 from pixelcnn.errors import UserError
 from pixelcnn.registry import register
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import ArrayLike
+
     from pixelcnn.inference.trained import TrainedModel
     from pixelcnn.training.recipe import Config
 
-__all__ = ["UserError", "load", "register", "train"]
+__all__ = ["UserError", "compress", "decompress", "load", "register", "train"]
 __version__ = "1.1.0"
 
 # Where TensorFlow is installed, etils would import it to open files, and it takes the GPU's memory.
@@ -65,3 +70,24 @@ def train(
         from pixelcnn.training import in_process
 
         return load(in_process.train(config, settings, resume, callback).path)
+
+
+def compress(image: ArrayLike, model: str | os.PathLike[str] = _PHOTOS_MODEL) -> bytes:
+    """Compresses one picture without loss. The bytes are the same on every machine.
+
+    Args:
+        image: whole numbers from 0 to 255, as (H,W), or as (H,W,C) for grey or RGB, with or without transparency.
+        model: an unconditional lean model, as `load` takes it.
+    """
+    with runtime.root_logger_kept():
+        from pixelcnn.codec.pictures import Codec
+
+        return Codec(model).compress(image)
+
+
+def decompress(data: bytes, model: str | os.PathLike[str] = _PHOTOS_MODEL) -> np.ndarray:
+    """The uint8 array that `compress` was given. Damaged data, or another model, raises `UserError`."""
+    with runtime.root_logger_kept():
+        from pixelcnn.codec.pictures import Codec
+
+        return Codec(model).decompress(bytes(data))

@@ -46,6 +46,7 @@ MAX_INT = 2**31 - 1  # steps and seeds are 32-bit on the device
 AS_TRAINED: Final = "as trained"  # in place of an image size: the one in the model's own settings
 BEST: Final = "best"  # in place of a step: the one with the lowest validation score
 PUBLISHED_BPD = 2.92
+PHOTOS_MODEL = "photos-lean"  # what compresses, unless another model is named
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,6 +20,8 @@ COMMANDS = {
     "evaluate": "score images in bits/dim",
     "sample": "draw or complete images",
     "detect": "find unusual images",
+    "compress": "turn pictures into smaller files, without loss",
+    "decompress": "turn those files back into pictures",
     "export": "write a model as one safetensors file",
     "import": "convert another implementation's checkpoint",
     "prepare": "decode a data set once, into a form that need not fit in memory",

@@ -6,13 +6,16 @@ An argument that names a file has one of the classes below as its type. That is 
 import argparse
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pixelcnn.errors import UserError
 
-_FORMATS = {".csv", ".html", ".htm", ".json", ".npy", ".npz", ".safetensors", ".pdf", ".svg", ".xlsx"}
+if TYPE_CHECKING:
+    from pixelcnn.data.entries import Entry
+
+_FORMATS = {".csv", ".html", ".htm", ".json", ".npy", ".npz", ".safetensors", ".pdf", ".pxc", ".svg", ".xlsx"}
 _FORMATS |= {".png", ".jpg", ".jpeg", ".gif", ".bmp", ".tif", ".tiff", ".webp"}
 
 
@@ -22,6 +25,21 @@ class Input(str):
     def files(self) -> Iterator[str]:
         """Every file that reading it may open. A run's own files are protected whether or not they are read."""
         yield self
+
+
+class Tree(Input):
+    """A file, or all the files in a folder."""
+
+    def entries(self) -> list["Entry"]:
+        from pixelcnn.data import entries, folders
+
+        path = Path(self).expanduser()
+        if not (path.is_dir() or path.is_file()):
+            raise UserError(f"{self} is not a local file or folder")
+        return folders.files_in(path)[0] if path.is_dir() else entries.on_disk(path.parent, [path.name])
+
+    def files(self) -> Iterator[str]:
+        yield from map(str, self.entries())
 
 
 class Data(Input):
@@ -123,6 +141,18 @@ class Pictures(Folder):
         return is_folder(self)
 
 
+class OneOrFolder(Output):
+    """A file for a file, and a folder for a folder. `pair_files` settles which."""
+
+    names: Sequence[str] | None = None
+
+    def require_fitting_name(self) -> None:
+        pass
+
+    def files(self) -> list[str]:
+        return [] if self.names is None else [os.path.join(self, name) for name in self.names] or [self]
+
+
 class PreparedData(Output):
     """A folder that holds nothing else."""
 
@@ -167,9 +197,41 @@ def name_files(arguments: argparse.Namespace, folder: Folder, images: Any) -> No
 
     folder.names = pictures.file_names(images)
     check(arguments)
-    for path in folder.files() if folder.is_folder() else ():
+    require_no_picture_of_theirs(folder.files() if folder.is_folder() else ())
+
+
+def require_no_picture_of_theirs(targets: Sequence[str]) -> None:
+    from pixelcnn.storage import pictures
+
+    for path in targets:
         if _absolute(path).exists() and not pictures.is_ours(path):
             raise UserError(f"{path} exists, and pixelcnn did not write it: choose another folder")
+
+
+def pair_files(
+    arguments: argparse.Namespace, is_wanted: Callable[["Entry"], bool], kind: str
+) -> tuple[list["Entry"], list[str]]:
+    """For a `Tree` called `source` and a `OneOrFolder` called `output`: the files to read, and where each goes."""
+    from pixelcnn import console
+    from pixelcnn.data.source import some_of
+    from pixelcnn.storage import pictures
+
+    source, output, entries = arguments.source, arguments.output, arguments.source.entries()
+    [suffix], is_folder = output.suffixes, Path(source).expanduser().is_dir()
+    if is_folder:
+        if others := [entry.name for entry in entries if not is_wanted(entry)]:
+            console.say(f"Left out, being no {kind}: {some_of(others)}.")
+        if not (entries := [*filter(is_wanted, entries)]):
+            raise UserError(f"{source} holds no {kind}")
+    if is_folder or output.endswith("/") or _absolute(output).is_dir():
+        Folder(output).require_fitting_name()
+        output.names = pictures.names_after([entry.name for entry in entries], suffix)
+    elif output.lower().endswith(suffix):  # which keeps arguments in the wrong order from overwriting the source
+        output.names = ()
+    else:
+        raise UserError(f"the output's name must end in {suffix}, and {output} does not")
+    check(arguments)
+    return entries, output.files()
 
 
 def warn_if_inside(output: str, *datasets: str | None) -> None:

@@ -99,6 +99,31 @@ def read(
     return images, Kinds(file_kinds=counts, deep_files=images[having["16-bit"]] if having["16-bit"] else None)
 
 
+def exact_shape(entry: Entry) -> tuple[int, int, int]:
+    """That of `exact_pixels`, from the header."""
+    with warnings.catch_warnings(action="ignore"), _open(entry) as image:
+        rows, columns = image.size if _orientation(image) in _SIDEWAYS else image.size[::-1]
+        return rows, columns, len(_exact_mode(image, entry))
+
+
+def exact_pixels(entry: Entry) -> np.ndarray:
+    """Upright, with a last channel for any transparency. A picture that 8-bit grey or RGB cannot hold is refused."""
+    with warnings.catch_warnings(action="ignore"), _open(entry) as file:
+        mode, image = _exact_mode(file, entry), _upright(file)
+        return np.asarray(image if image.mode == mode else image.convert(mode))
+
+
+def _exact_mode(image: Image.Image, entry: Entry) -> str:
+    faults = {
+        "more than 8 bits": _is_deep(image) or image.mode == "F",
+        "several frames": getattr(image, "is_animated", False),
+        f"{image.mode} colours": image.mode not in ("1", "L", "LA", "P", "PA", "RGB", "RGBA"),
+    }
+    if fault := next((name for name, applies in faults.items() if applies), None):
+        raise UserError(f"{entry} has {fault}, which would be lost: only one frame of 8-bit grey or RGB can be kept")
+    return ("L" if _is_grey(image) else "RGB") + "A" * image.has_transparency_data
+
+
 def has_transparent_pixels(entry: Entry) -> bool:
     with _open(entry) as image:
         return image.has_transparency_data and bool(np.asarray(image.convert("RGBA"))[..., 3].min() < 255)
@@ -160,6 +185,11 @@ def _orientation(image: Image.Image) -> int:
     return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
+def _upright(image: Image.Image) -> Image.Image:
+    turn = (_UPRIGHT | _SIDEWAYS).get(_orientation(image))
+    return image if turn is None else image.transpose(turn)
+
+
 def _may_have_tags(png: Any) -> bool:
     """Before it is decoded. They may come after the pixels."""
     png.fp.seek(0)
@@ -177,8 +207,7 @@ def _is_grey(image: Image.Image) -> bool:
 def _decode(entry: Entry, channels: int, image_size: int | None, is_deep: bool) -> np.ndarray:
     with _open(entry) as file:
         _require_fixed_range(file, entry)
-        turn = (_UPRIGHT | _SIDEWAYS).get(_orientation(file))
-        image = file if turn is None else file.transpose(turn)
+        image = _upright(file)
         if is_deep:
             return np.atleast_3d(_sixteen_bits(image, image_size))
         image = _eight_bits(image)

@@ -7,13 +7,13 @@ from pathlib import Path
 from etils import epath
 
 from pixelcnn import console, files
-from pixelcnn.config import BEST, suggest
+from pixelcnn.config import BEST, PHOTOS_MODEL, suggest
 from pixelcnn.errors import UserError
 from pixelcnn.storage import metrics, model_file
 from pixelcnn.storage.records import Description, SavedModel
 from pixelcnn.storage.run_directory import RunDirectory
 
-PACKAGED = ("cifar10-small",)
+PACKAGED = ("cifar10-small", PHOTOS_MODEL)
 """A released name always means the same weights."""
 
 

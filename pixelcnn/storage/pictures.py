@@ -67,9 +67,12 @@ def file_names(images: Split) -> list[str]:
     """A PNG for each image, named after its source file and in the same sub-folder. Arrays' images are numbered."""
     if images.names is None:
         return _numbered(len(images))
-    sources = [PurePosixPath(images.name(position)) for position in range(len(images))]
+    return names_after([images.name(position) for position in range(len(images))], ".png")
+
+
+def names_after(source_names: Sequence[str], suffix: str) -> list[str]:
     # An archive's names could lead out of the folder.
-    sources = [PurePosixPath(*(part for part in source.parts if part.strip("/."))) for source in sources]
+    sources = [PurePosixPath(*(x for x in PurePosixPath(name).parts if x.strip("/."))) for name in source_names]
     names, taken = [], collections.Counter[str]()
     kinds = collections.Counter(str(source.with_suffix("")).casefold() for source in set(sources))
     for source in sources:
@@ -79,7 +82,7 @@ def file_names(images: Split) -> list[str]:
             taken[first.casefold()] += 1
             name = f"{first}-{taken[first.casefold()]}"
         taken[name.casefold()] = 1
-        names.append(_short_enough(name) + ".png")
+        names.append(_short_enough(name) + suffix)
     return names
 
 

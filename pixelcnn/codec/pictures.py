@@ -1,0 +1,95 @@
+"""Whole pictures to bytes and back, a tile at a time on each core."""
+
+import concurrent.futures
+import math
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pixelcnn import files
+from pixelcnn.codec import container, network, tiles
+from pixelcnn.errors import UserError
+from pixelcnn.storage.models import open_model
+
+_MOST_THREADS = 8  # each takes about 50 MiB
+Advance = Callable[[int], None]
+"""Is told of each tile's pixels, for a progress bar."""
+
+
+class Codec:
+    """For a run directory, a model file or a packaged model."""
+
+    def __init__(self, name: files.PathLike) -> None:
+        model = open_model(name)
+        settings, self._name, self._channels = model.settings, name, model.image_shape[2]
+        for setting, wanted in {"network": "lean", "class_conditional": False, "n_bits": 8}.items():
+            if (found := getattr(settings, setting)) != wanted:
+                raise UserError(f"compression needs a model with {setting}={wanted}, and {name} has {found}")
+        self._fingerprint = bytes.fromhex(model.fingerprint())[:8]
+        self._weights = network.quantised(model.params(name), self._channels, settings.n_logistic_mix)
+
+    def require_fit(self, shape: tuple[int, ...], source: object) -> None:
+        container.require_size(*shape[:2], source)
+        if self._channels == 1 and shape[2] > 2:
+            raise UserError(f"{source} is in colour, and {self._name} is a model of grey images")
+
+    def require_own(self, header: container.Header, source: object) -> None:
+        if header.model != self._fingerprint:
+            raise UserError(
+                f"{source} was compressed with another model ({header.model.hex()}) than {self._name} "
+                f"({self._fingerprint.hex()}): name that model"
+            )
+        self.require_fit(header.shape, source)
+
+    def compress(self, image: ArrayLike, source: object = "the image", advance: Advance = lambda _: None) -> bytes:
+        image = np.asarray(image)
+        if image.ndim not in (2, 3) or not 1 <= (pixels := np.atleast_3d(image)).shape[2] <= 4:
+            raise UserError(f"{source} must be (H,W), or (H,W,C) with 1 to 4 channels, not {image.shape}")
+        self.require_fit(pixels.shape, source)
+        if image.dtype.kind not in "iu" or image.min() < 0 or image.max() > 255:
+            raise UserError(f"{source} must hold whole numbers from 0 to 255, and holds {image.dtype} or more bits")
+        pixels, channels = np.ascontiguousarray(pixels, np.uint8), pixels.shape[2] if image.ndim == 3 else 0
+        header = container.Header(*pixels.shape[:2], channels, self._fingerprint, zlib.crc32(pixels.data))
+        return container.pack(header, [*_each_tile(lambda place, _: self._encode(pixels[place]), header, advance)])
+
+    def decompress(self, content: bytes, source: object = "the data", advance: Advance = lambda _: None) -> np.ndarray:
+        header, parts = container.unpack(content, source)
+        self.require_own(header, source)
+        pixels = np.empty(header.shape, np.uint8)
+
+        def fill(place: Any, number: int) -> None:
+            if (tile := self._decode(container.shape_of(place), bytes(parts[number]))) is None:
+                raise UserError(f"{source} is damaged: a tile does not decode")
+            pixels[place] = tile
+
+        list(_each_tile(fill, header, advance))
+        if zlib.crc32(pixels.data) != header.checksum:
+            raise UserError(f"{source} is damaged: its pixels do not match their checksum")
+        return pixels if header.channels else pixels[..., 0]
+
+    def _encode(self, tile: tiles.Tile) -> bytes:
+        """A tile's length says which of three ways it took."""
+        if (tile == tile[0, 0]).all():
+            return tile[0, 0].tobytes()
+        return min(tile.tobytes(), tiles.encode(self._weights, tile), key=len)
+
+    def _decode(self, shape: tuple[int, ...], content: bytes) -> np.ndarray | None:
+        for stored in (shape[2:], shape):
+            if len(content) == math.prod(stored):
+                return np.frombuffer(content, np.uint8).reshape(stored)
+        return tiles.decode(self._weights, shape, content)
+
+
+def _each_tile(work: Callable[[Any, int], Any], header: container.Header, advance: Advance) -> Iterator[Any]:
+    """`work(place, number)` for each tile, in order."""
+    places = [*header.tiles()]
+    with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
+        for (rows, columns, channels), result in zip(
+            places, threads.map(work, places, range(len(places))), strict=True
+        ):
+            advance(0 if channels.start else math.prod(container.shape_of((rows, columns))))
+            yield result
