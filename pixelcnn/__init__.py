@@ -39,7 +39,7 @@ def load(
     """Opens a run directory, a model file or a packaged model.
 
     Args:
-        path: a local path, a `gs://` address, or "cifar10-small".
+        path: a local path, a `gs://` address, or a packaged model's name, such as "cifar10-lean".
         weights: "ema" or "raw". The default is "ema", or the only ones there are.
         step: which checkpoint, or "best" by validation score. The default is the latest.
         precision: the convolutions' arithmetic. The default is the one it was trained in.

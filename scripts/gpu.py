@@ -23,7 +23,7 @@ import deadlines
 from gpu_queue import TOTAL_MINUTES, Queue, sets_length, steps_in
 from gpu_steps import ROOT, Flags, Steps, curve, together
 
-RECIPE = "speedrun"
+RECIPE = "lean_gpu"
 
 _COMMAND_MINUTES = 9.5
 _ALONE_MINUTES, _ALONE_TOTAL_MINUTES = 8, 16

@@ -123,6 +123,7 @@ class Queue:
         jobs += [
             partial(steps.pixelcnn, "sample", deadline, "sample", steps.run, f"--output={self.folder}/samples.png")
         ]
+        jobs += [partial(steps.codec, deadline)]
         if self.options.audit:  # of a small model: it compiles a dozen programs, and it is the hardware that it checks
             jobs += [partial(steps.audit, deadline, "--config=quick", "--precision=mixed", *self.flags)]
         together(*jobs, self._copy_weights)

@@ -147,6 +147,14 @@ class Steps:
         """Without --json, it prints each check as it ends. One check is whether --deterministic repeats."""
         self.pixelcnn("audit", deadline, "audit", *arguments, "--deterministic")
 
+    def codec(self, deadline: float) -> None:
+        """Decodes here what the CPU compressed. `decompress` fails unless the pixels match their checksum."""
+        picture, packed = self.folder / "ramp.ppm", self.folder / "ramp.pxc"
+        picture.write_bytes(b"P6 32 32 255 " + bytes(place // 3 % 32 * 7 + place**2 % 11 for place in range(3072)))
+        on_cpu = "import os; os.environ['JAX_PLATFORMS'] = 'cpu'; from pixelcnn.cli import main; main()"
+        if self.python("compress", deadline, "-c", on_cpu, "compress", picture, packed)["status"] == 0:
+            self.pixelcnn("decompress", deadline, "decompress", packed, self.folder / "decompressed.png")
+
     def has_run(self) -> bool:
         return (self.run / "config.json").exists() and (self.run / "run.json").exists()
 

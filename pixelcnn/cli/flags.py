@@ -71,7 +71,7 @@ positive, natural = like("batch_size"), like("seed")
 
 
 def add_model(parser: argparse.ArgumentParser, precision: bool = True, **options: Any) -> None:
-    about = "a run directory, a model file, or cifar10-small"
+    about = "a run directory, a model file, or a packaged model, such as cifar10-lean"
     parser.add_argument("model", type=paths.Model, metavar="MODEL", help=about, **options)
     parser.add_argument(
         "--step",

@@ -121,7 +121,7 @@ def test_help_does_not_wait_for_jax(command):
 
 
 def test_imports_point_one_way():
-    order = ["cli", "lab", "training", "inference", "parallel", "storage", "data", "model"]
+    order = ["cli", "codec", "lab", "training", "inference", "parallel", "storage", "data", "model"]
     for rank, package in enumerate(order):
         for path in (ROOT / "pixelcnn" / package).rglob("*.py"):
             used = set(re.findall(r"from pixelcnn\.(\w+)", path.read_text()))

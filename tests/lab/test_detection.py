@@ -12,9 +12,11 @@ from PIL import Image
 import pixelcnn
 from pixelcnn.config import Settings
 from pixelcnn.data.dataset import Dataset
+from pixelcnn.lab.detection import LOOKS
 from pixelcnn.lab.detection.analysis import Detection, Measured, Scored
 from tests.support import change_json, save_folder, smooth_images
 
+COSTS = "bpd", "webp", "png", "local", *LOOKS
 SCORES = st.lists(st.integers(0, 9), min_size=1, max_size=40).map(lambda x: np.array(x, float))
 
 
@@ -35,7 +37,7 @@ def test_an_image_is_flagged_exactly_when_its_p_value_is_within_the_rate(inside,
 
 
 def normal_costs(generator, count):
-    costs = {name: generator.normal(size=count) for name in ("bpd", "webp", "png", "local")}
+    costs = {name: generator.normal(size=count) for name in COSTS}
     return Measured(costs, generator.random(count))
 
 
@@ -49,9 +51,7 @@ def test_every_threshold_keeps_its_false_alarm_rate_with_few_inside_images_and_c
 
 
 def test_a_fit_never_judges_an_image_that_it_has_seen_and_copies_count_once():
-    images = Measured(
-        dict.fromkeys(("bpd", "webp", "png", "local"), np.array([1.0, 2, 3, 12, 12])), np.array([*"abcdd"])
-    )
+    images = Measured(dict.fromkeys(COSTS, np.array([1.0, 2, 3, 12, 12])), np.array([*"abcdd"]))
     scored = Detection.of(images, images, "typicality", 0.5).scores["typicality"]
     assert scored.outside.tolist() == pytest.approx([14 / 3, 10 / 3, 2, 10, 10])
     assert scored.inside.tolist() == scored.outside[:4].tolist()

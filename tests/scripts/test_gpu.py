@@ -98,11 +98,11 @@ def test_the_queue_fits_25_minutes_and_fills_them_with_a_complete_run(whole_queu
     results = results_in(outs[-1])
     assert log_of(outs[-1])[-1]["step"] == results["steps"]
     assert results["steps"] * simulated_gpu.BATCH / simulated_gpu.IMAGES_PER_SECOND > 10 * 60
-    assert machine.compiled == {("speedrun", None), (None, "mixed")}
+    assert machine.compiled == {("lean_gpu", None), (None, "mixed")}
     for name in ("recipe", "default"):
         measured = [results[name][key] for key in ("images_per_second", "compile_seconds", "peak_bytes")]
         assert measured == [2800, pytest.approx(120, abs=1), 7]
-    assert [results[name]["status"] for name in ("recipe plan", "fp32", "bf16", "sample")] == [0] * 4
+    assert [results[name]["status"] for name in ("recipe plan", "fp32", "bf16", "sample", "decompress")] == [0] * 5
     assert (results["audit"]["cut_short"], results["audit"]["result"]) == (True, ["PASS  the first check"])
     assert [bool(log_of(out)) and joined_weights(out) == machine.weights for out in outs[2:]] == [True, True]
 

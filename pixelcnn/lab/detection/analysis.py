@@ -9,13 +9,13 @@ import scipy.spatial
 from jaxtyping import Float
 
 from pixelcnn.errors import UserError
-from pixelcnn.lab.detection import MEANINGS
+from pixelcnn.lab.detection import LOOKS, MEANINGS
 
 LEAST_INSIDE = 4
 _FOLDS = 10
 _LEAST_VARIANCE = 1e-6  # in (bits/dim)²; it keeps the covariance of a few images invertible
-_NEAREST = 3  # inside images
-_HANDICAP = 0.5  # of `local` within `combined`
+_NEAREST = 2  # inside images
+_SHRINKAGE = 5  # correlations are weakened as if this many more images had none
 
 _Costs = Float[np.ndarray, "images costs"]
 
@@ -25,7 +25,7 @@ class Measured:
     """What is known of a set of images.
 
     Attributes:
-        costs: each image's bits/dim under "bpd", each codec and any "reference"; and its "local" score.
+        costs: each image's bits/dim under "bpd", each codec and any "reference"; its "local" score; and its `LOOKS`.
         keys: equal images have equal ones.
         labels: each image's likeliest class, for a class-conditional model.
     """
@@ -123,13 +123,18 @@ def _scores(inside: Measured, outside: Measured) -> dict[str, Scored]:
     count = len(inside)
     folds = np.searchsorted(inside.keys, np.concatenate([inside.keys, outside.keys])) % min(_FOLDS, count)
     costs = {name: np.concatenate([inside.costs[name], outside.costs[name]]) for name in inside.costs}
-    scores = {name: cost if name in ("bpd", "local") else costs["bpd"] - cost for name, cost in costs.items()}
+    scores = {name: costs["bpd"] - costs[name] for name in ("webp", "png", "reference") if name in costs}
+    scores |= {name: costs[name] for name in ("bpd", "local")}
 
-    table = np.column_stack([costs[name] for name in ("bpd", "webp", "png", "local")])
-    for name, judge in {"typicality": _typicality, "joint": _joint, "combined": _combined}.items():
+    table = np.column_stack([costs[name] for name in ("bpd", "webp", "png", *LOOKS)])
+    for name, judge in {"typicality": _typicality, "joint": _joint, "nearest": _nearest}.items():
         scores[name] = np.empty(len(table))
         for fold in np.unique(folds):
             scores[name][folds == fold] = judge(table[:count][folds[:count] != fold], table[folds == fold])
+    # Each part counts from the inside images' median, in units of the distance from there to their ninth decile.
+    parts = np.column_stack([scores["local"], scores["nearest"]])
+    median, high = np.quantile(parts[:count], [0.5, 0.9], axis=0)
+    scores["combined"] = ((parts - median) / np.maximum(high - median, 1e-3)).max(axis=1)
     return {name: Scored(scores[name][:count], scores[name][count:]) for name in MEANINGS if name in scores}
 
 
@@ -138,22 +143,16 @@ def _typicality(fitted: _Costs, judged: _Costs) -> np.ndarray:
 
 
 def _joint(fitted: _Costs, judged: _Costs) -> np.ndarray:
-    return np.linalg.norm(_whitened(judged[:, :2], by=fitted[:, :2]), axis=1)
+    return np.linalg.norm((judged - fitted.mean(axis=0))[:, :2] @ _whitening(np.cov(fitted[:, :2].T)), axis=1)
 
 
-def _combined(fitted: _Costs, judged: _Costs) -> np.ndarray:
-    """Each of its two parts is measured in the fitted images' own spread above their median."""
-    places, nearest = _whitened(fitted[:, :3], by=fitted[:, :3]), np.arange(1, 1 + min(_NEAREST, len(fitted) - 1))
-    tree = scipy.spatial.KDTree(places)
-    usual = np.column_stack([tree.query(places, nearest + 1)[0].mean(axis=1), fitted[:, 3]])  # its nearest is itself
-    parts = [tree.query(_whitened(judged[:, :3], by=fitted[:, :3]), nearest)[0].mean(axis=1), judged[:, 3]]
-    median, high = np.quantile(usual, [0.5, 0.84], axis=0)
-    return ((np.column_stack(parts) - median) / np.maximum(high - median, 1e-3) - [0, _HANDICAP]).max(axis=1)
+def _nearest(fitted: _Costs, judged: _Costs) -> np.ndarray:
+    whitening = _whitening(np.cov(fitted.T) * (1 + _SHRINKAGE / len(fitted) * np.eye(fitted.shape[1])))
+    return scipy.spatial.KDTree(fitted @ whitening).query(judged @ whitening, _NEAREST)[0].mean(axis=1)
 
 
-def _whitened(costs: _Costs, by: _Costs) -> _Costs:
-    precision = np.linalg.inv(np.cov(by.T) + _LEAST_VARIANCE * np.eye(by.shape[1]))
-    return (costs - by.mean(axis=0)) @ np.linalg.cholesky(precision)
+def _whitening(covariance: np.ndarray) -> np.ndarray:
+    return np.linalg.cholesky(np.linalg.inv(covariance + _LEAST_VARIANCE * np.eye(len(covariance))))
 
 
 def require_enough(inside_images: int) -> None:

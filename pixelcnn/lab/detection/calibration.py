@@ -9,11 +9,11 @@ import numpy as np
 from pixelcnn import files
 from pixelcnn.data.split import Split
 from pixelcnn.errors import UserError, require_format
-from pixelcnn.lab.detection import MEANINGS
+from pixelcnn.lab.detection import LOOKS, MEANINGS
 from pixelcnn.lab.detection.analysis import Measured
 
 FORMAT_VERSION = 1
-MAX_IMAGES = 100_000  # which keeps the file within the limit for JSON
+MAX_IMAGES = 50_000  # which keeps the file within the limit for JSON
 
 _Cost = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
 
@@ -42,7 +42,7 @@ class Calibration(msgspec.Struct):
         except msgspec.ValidationError as error:
             raise UserError(f"{path} is damaged: {error}") from error
         lengths = {name: len(column) for name, column in found.costs.items()}
-        wanted = dict.fromkeys(("bpd", "local", "webp", "png", *found.models), len(set(found.keys)))
+        wanted = dict.fromkeys(("bpd", "local", "webp", "png", *LOOKS, *found.models), len(set(found.keys)))
         if lengths != wanted or found.score not in MEANINGS.keys() - ({"reference"} - found.models.keys()):
             raise UserError(f"{path} is damaged: its costs do not match its images or its score")
         return found

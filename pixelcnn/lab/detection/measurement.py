@@ -4,6 +4,7 @@ import hashlib
 import io
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,21 +15,22 @@ from pixelcnn import console
 from pixelcnn.data.split import Split
 from pixelcnn.errors import UserError
 from pixelcnn.inference.trained import TrainedModel
+from pixelcnn.lab.detection import LOOKS
 from pixelcnn.lab.detection.analysis import Measured
 from pixelcnn.storage.heatmaps import worst_pixel
 
 _CODECS: dict[str, dict[str, Any]] = {"webp": {"lossless": True}, "png": {"optimize": True}}
-_BLOCK = 2048  # a larger image is compressed in pieces: WebP has a limit, and takes many bytes for each pixel
+_BLOCK = 2048  # a larger image is taken in pieces: WebP has a limit, and takes many bytes for each pixel
 
 
 def measure(images: Split, models: dict[str, TrainedModel], batch_size: int | None) -> Measured:
-    keys, sizes = [], []
+    keys, rows = [], []
     with console.progress("compressing images", len(images)) as advance:
         for image in images:
             keys.append(hashlib.blake2b(np.ascontiguousarray(image).data, digest_size=8).hexdigest())
-            sizes.append([_compressed_bits(image, codec) / image.size for codec in _CODECS])
+            rows.append([*(_compressed_bits(image, codec) / image.size for codec in _CODECS), *_looks(image)])
             advance(1)
-    costs = dict(zip(_CODECS, np.transpose(sizes), strict=True))
+    costs = dict(zip((*_CODECS, *LOOKS), np.transpose(rows), strict=True))
     costs["bpd"], costs["local"], labels = _under(models["bpd"], images, batch_size)
     if "reference" in models:
         costs["reference"], _, _ = _under(models["reference"], images, batch_size)
@@ -57,7 +59,25 @@ def _compressed_bits(image: np.ndarray, codec: str) -> int:
     if image.dtype == np.uint16:  # these codecs take 8 bits, so they get the high bytes above the low ones
         image = np.concatenate([image >> 8, image & 255]).astype(np.uint8)
     content = io.BytesIO()
-    for row, column in itertools.product(*(range(0, length, _BLOCK) for length in image.shape[:2])):
-        block = image[row : row + _BLOCK, column : column + _BLOCK]
+    for block in _blocks(image):
         Image.fromarray(block[..., 0] if block.shape[2] == 1 else block).save(content, codec, **_CODECS[codec])
     return 8 * content.tell()
+
+
+def _looks(image: np.ndarray) -> np.ndarray:
+    """On a log scale: the deviation of brightness, its first and second differences, and colour's first differences."""
+
+    def differences(x: np.ndarray, order: int) -> float:
+        return sum(np.abs(d := np.diff(x, order, axis)).sum() / max(d.size, 1) for axis in (0, 1)) / 2
+
+    total = np.zeros(len(LOOKS))
+    for block in _blocks(image):
+        grey = block.mean(axis=2, keepdims=True, dtype=np.float32)
+        found = grey.std(), differences(grey, 1), differences(grey, 2), differences(block - grey, 1)
+        total += block.size / image.size * np.array(found)
+    return np.log(total + 0.5)
+
+
+def _blocks(image: np.ndarray) -> Iterator[np.ndarray]:
+    for row, column in itertools.product(*(range(0, length, _BLOCK) for length in image.shape[:2])):
+        yield image[row : row + _BLOCK, column : column + _BLOCK]

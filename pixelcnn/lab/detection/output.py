@@ -112,14 +112,17 @@ class Findings:
 
         def rows(side: str, images: Split) -> Iterator[list[Any]]:
             p_values = self.each(chosen.p_values())[side].tolist()
-            scores = np.column_stack([self.each(scored)[side] for scored in found.scores.values()]).tolist()
+            columns = {name: self.each(scored)[side].tolist() for name, scored in found.scores.items()}
             # The threshold was fitted on the inside images, so it does not judge them.
             flags = found.flagged.astype(int).tolist() if side == "outside" else [""] * len(images)
             for i in np.argsort(-self.each(chosen)[side], kind="stable").tolist():
-                yield [side, i, images.name(i), *scores[i], p_values[i], flags[i]]
+                cells = {name: column[i] for name, column in columns.items()}
+                cells |= {"set": side, "index": i, "name": images.name(i), "p_value": p_values[i], "flagged": flags[i]}
+                yield [cells[name] for name in header]
 
         sides = {"outside": self.outside, "inside": self.inside}
-        header = "set", "index", "name", *found.scores, "p_value", "flagged"
+        *earlier, local, combined = found.scores  # the columns of release 1.1 keep their places
+        header = "set", "index", "name", *earlier, "p_value", "flagged", local, combined
         tables.write_csv(path, header, (row for side, images in sides.items() if images for row in rows(side, images)))
 
     def _name(self, position: int) -> str:
