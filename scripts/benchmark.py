@@ -3,12 +3,14 @@
     python scripts/benchmark.py [ROW ...] --peer='torch=python peer.py {task} {blocks} {features} {mixtures} {batch}'
 
 A peer is a command whose last word of output is its time in seconds. Its {task} is train (a step, dropout
-on), score (a forward pass and loss) or launch (start to first step, less the step). It may print nan.
+on), score (a forward pass and loss), launch (start to first step, less the step) or compress (the {picture}).
+It may print nan.
 
 This is for CPUs: its processes would compete for an accelerator, which is what gpu.py is for.
 """
 
 import argparse
+import functools
 import json
 import math
 import os
@@ -23,18 +25,22 @@ from typing import Any
 
 import jax
 import numpy as np
+import skimage.data
 import workloads
+from PIL import Image
 from workloads import seconds, watch
 
+import pixelcnn
 from pixelcnn import runtime
 from pixelcnn.config import Settings
 from pixelcnn.model.network import build_network, products
 from pixelcnn.storage import metrics
+from pixelcnn.storage.models import describe
 from pixelcnn.storage.run_directory import RunDirectory
-from pixelcnn.training import recipe
 
 DEFAULT = Settings.of({"batch_size": 4})
 SMALL = Settings.of({"n_resnet": 1, "n_feature": 32, "n_logistic_mix": 5, "batch_size": 16})
+_PICTURE = os.path.join(skimage.data.data_dir, "astronaut.png")
 Timer = Callable[[], float]
 
 
@@ -51,14 +57,19 @@ def flags(settings: Settings) -> list[str]:
 class Benchmark:
     """Each public method is a row."""
 
-    def __init__(self, peers: dict[str, str], rounds: int, dataset: str, scratch: Path, large: Settings) -> None:
+    def __init__(
+        self, peers: dict[str, str], rounds: int, dataset: str, scratch: Path, large: Settings, picture: str = _PICTURE
+    ) -> None:
+        self._picture = picture
         self._peers, self._rounds, self._dataset, self._scratch, self._large = peers, rounds, dataset, scratch, large
 
     def _peer_timers(self, task: str, settings: Settings) -> dict[str, Timer]:
         sizes = {"blocks": settings.n_resnet, "features": settings.n_feature, "mixtures": settings.n_logistic_mix}
 
         def run(command: str) -> float:
-            words = shlex.split(command.format(task=task, batch=settings.batch_size, **sizes))
+            words = shlex.split(
+                command.format(task=task, batch=settings.batch_size, picture=shlex.quote(self._picture), **sizes)
+            )
             return float(subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout.split()[-1])
 
         return {name: lambda command=command: run(command) for name, command in self._peers.items()}  # type: ignore[misc]
@@ -93,14 +104,20 @@ class Benchmark:
         )
 
     def lean(self) -> dict[str, Any]:
-        """The preset's step as a share of the matrix product's rate; and drawing 16 images, in scoring passes."""
-        settings = recipe.resolve("lean", {})
+        """`cifar10-lean`'s step as a share of the matrix product's rate; and drawing 16 images, in scoring passes."""
+        settings = describe("cifar10-lean").settings
         sixteen = settings.replace(batch_size=16)
         work = {"score": workloads.score(sixteen), "sample": workloads.sample(sixteen)}
         work["step"] = workloads.train_step(settings)
-        found = self._race({name: timer(one, 9) for name, one in work.items()})
+        found = self._race({name: timer(one) for name, one in work.items()})
         flops = settings.batch_size * products(build_network(settings, 0), workloads.SHAPE).training_flops
         return found | {"share_of_matmul": flops / 1e9 / found["seconds"]["step"] / found["matmul_gflops"]}
+
+    def codec(self) -> dict[str, Any]:
+        image = np.asarray(Image.open(self._picture).convert("RGB"))
+        work = {"compress": lambda: pixelcnn.compress(image)}
+        work["decompress"] = functools.partial(pixelcnn.decompress, work["compress"]())
+        return self._race({name: timer(one, 1) for name, one in work.items()} | self._peer_timers("compress", SMALL))
 
     def emulation(self) -> dict[str, Any]:
         steps = {name: workloads.train_step(self._large.replace(precision=name)) for name in ("fp32", "bf16", "mixed")}
@@ -166,6 +183,7 @@ def main() -> None:
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dataset", default="photos", help="for the launch row")
+    parser.add_argument("--picture", default=_PICTURE, help="for the codec row")
     parser.add_argument("--small", action="store_true", help="use the small model in place of the default one")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
@@ -175,7 +193,7 @@ def main() -> None:
     results: dict[str, Any] = {"device": jax.devices()[0].device_kind, "cores": os.cpu_count(), "jax": jax.__version__}
     with tempfile.TemporaryDirectory() as scratch:
         benchmark = Benchmark(
-            peers, options.rounds, options.dataset, Path(scratch), SMALL if options.small else DEFAULT
+            peers, options.rounds, options.dataset, Path(scratch), SMALL if options.small else DEFAULT, options.picture
         )
         for row in options.rows or ROWS:
             results[row] = getattr(benchmark, row)()

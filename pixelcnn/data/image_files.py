@@ -109,7 +109,8 @@ def exact_shape(entry: Entry) -> tuple[int, int, int]:
 def exact_pixels(entry: Entry) -> np.ndarray:
     """Upright, with a last channel for any transparency. A picture that 8-bit grey or RGB cannot hold is refused."""
     with warnings.catch_warnings(action="ignore"), _open(entry) as file:
-        mode, image = _exact_mode(file, entry), _upright(file)
+        turn, mode = _turn(file), _exact_mode(file, entry)
+        image = file if turn is None else file.transpose(turn)
         return np.asarray(image if image.mode == mode else image.convert(mode))
 
 
@@ -185,9 +186,9 @@ def _orientation(image: Image.Image) -> int:
     return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    turn = (_UPRIGHT | _SIDEWAYS).get(_orientation(image))
-    return image if turn is None else image.transpose(turn)
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """What sets it upright. Ask before anything decodes it."""
+    return (_UPRIGHT | _SIDEWAYS).get(_orientation(image))
 
 
 def _may_have_tags(png: Any) -> bool:
@@ -207,7 +208,7 @@ def _is_grey(image: Image.Image) -> bool:
 def _decode(entry: Entry, channels: int, image_size: int | None, is_deep: bool) -> np.ndarray:
     with _open(entry) as file:
         _require_fixed_range(file, entry)
-        image = _upright(file)
+        image = file if (turn := _turn(file)) is None else file.transpose(turn)
         if is_deep:
             return np.atleast_3d(_sixteen_bits(image, image_size))
         image = _eight_bits(image)

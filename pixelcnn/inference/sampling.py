@@ -1,7 +1,9 @@
 """Draws images a batch at a time, with the network's cached sampler if it has one."""
 
 import functools
+import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -45,18 +47,33 @@ class Sampler:
         if method == "cached" and not cached:
             console.say("This network has no cached sampler. Using the plain one, which is slow.")
         memory, most = network.memory(given.shape), 64 if jax.default_backend() == "cpu" else 256
-        each = devices.per_device_batch(len(given), batch_size, memory.sampling if cached else memory.scoring, most)
+        at_once = 2 if cached and network.traits.decodes_on_one_core and jax.default_backend() == "cpu" else 1
+        needed = at_once * memory.sampling if cached else memory.scoring
+        size = batch_size and math.ceil(batch_size / at_once)
+        each = devices.per_device_batch(math.ceil(len(given) / at_once), size, needed, most)
         keep = np.full(given.shape[:2], options.keep, bool)
         shared = self._params, Options(np.int32(options.seed), keep, np.float32(options.temperature))
         images = np.empty((len(given), *given.shape), network.output_distribution.dtype)
-        with console.progress("drawing images", len(given)) as advance:
-            for numbers, batch in devices.batches(given, batch_size, each, network.n_classes > 0):
-                drawn = _draw(network, cached)(shared, batch)
-                if cached and given.shape not in self._checked:
-                    _check(network, shared, batch, drawn)
-                    self._checked.add(given.shape)
-                images[numbers] = np.asarray(drawn[0])[: len(numbers)]
-                advance(len(numbers))
+        batches = devices.batches(
+            given, size and min(size, each * jax.local_device_count()), each, network.n_classes > 0
+        )
+
+        def fill(numbers: np.ndarray, batch: Any) -> None:
+            drawn = _draw(network, cached)(shared, batch)
+            if cached and given.shape not in self._checked:
+                _check(network, shared, batch, drawn)
+                self._checked.add(given.shape)
+            images[numbers] = np.asarray(drawn[0])[: len(numbers)]
+            advance(len(numbers))
+
+        with console.progress("drawing images", len(given)) as advance, ThreadPoolExecutor(1) as helper:
+            for batch in batches:
+                # The batch that compiles and is checked goes alone.
+                other = next(batches, None) if at_once > 1 and given.shape in self._checked else None
+                beside = other and helper.submit(fill, *other)
+                fill(*batch)
+                if beside:
+                    beside.result()
         return images
 
 

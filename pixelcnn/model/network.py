@@ -51,6 +51,7 @@ class Traits(NamedTuple):
     must_see: tuple[tuple[int, int], ...] = ()  # steps (down, right) to pixels that `audit` checks it uses
     takes_padding: bool = False  # whether it heeds `Given.widths`
     has_cache: bool = False  # whether it has `decode`
+    decodes_on_one_core: bool = False  # its steps are too small to share, so a CPU draws two half batches at once
 
 
 class Network(nn.Module):

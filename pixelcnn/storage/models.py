@@ -13,7 +13,7 @@ from pixelcnn.storage import metrics, model_file
 from pixelcnn.storage.records import Description, SavedModel
 from pixelcnn.storage.run_directory import RunDirectory
 
-PACKAGED = ("cifar10-small", PHOTOS_MODEL)
+PACKAGED = ("cifar10-lean", "cifar10-small", PHOTOS_MODEL)
 """A released name always means the same weights."""
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import struct
 import zlib
@@ -119,13 +120,22 @@ def test_every_cut_and_every_flipped_bit_is_refused_before_decoding(content):
             container.unpack(damaged, "it")
 
 
-@hypothesis.settings(max_examples=150)
-@hypothesis.given(st.dictionaries(st.integers(4, 60), st.integers(0, 255), min_size=1, max_size=3))
-def test_a_changed_header_or_state_with_a_right_checksum_never_gives_a_wrong_picture(content, changes):
-    changed = resealed(bytes(changes.get(i, x) for i, x in enumerate(content)))
-    hypothesis.assume(changed != content and changed[6] == 0)  # a tall tile would only take long to refuse
-    with pytest.raises(pixelcnn.UserError):
-        pixelcnn.decompress(changed)
+@hypothesis.settings(max_examples=300)
+@hypothesis.given(st.dictionaries(st.integers(0, 29), st.integers(0, 255), max_size=4), st.binary(max_size=9))
+def test_the_parser_refuses_a_changed_header_or_gives_tiles_that_fit_it(content, changes, more):
+    changed = resealed(bytes(changes.get(i, x) for i, x in enumerate(content)) + more)
+    with contextlib.suppress(pixelcnn.UserError):
+        header, tiles = container.unpack(changed, "it")
+        assert (container.pack(header, tiles), len(tiles)) == (changed, len([*header.tiles()]))
+        assert 0 < np.prod(header.shape) <= 4 * 10**8
+
+
+@pytest.mark.parametrize("at", [5, 7, 18, 26, 60, -5], ids=["rows", "columns", "checksum", "state", "stream", "end"])
+def test_a_change_behind_a_right_checksum_never_gives_a_wrong_picture(at, content):
+    changed = bytearray(content)
+    changed[at] ^= 1
+    with pytest.raises(pixelcnn.UserError, match="damaged"):
+        pixelcnn.decompress(resealed(bytes(changed)))
 
 
 @pytest.mark.parametrize(
@@ -163,7 +173,8 @@ def test_a_folder_comes_back_under_its_names(cli, tmp_path):
     images = smooth_images(2, (9, 11, 3))
     source = save_folder(tmp_path / "in [1]", {"trip": images})
     (source / "notes.txt").write_text("not a picture")
-    Image.fromarray(images[0]).convert("P").save(source / "logo.gif", transparency=0)
+    logo = Image.fromarray(images[0]).convert("P")
+    logo.save(source / "logo.gif", transparency=logo.getpixel((0, 0)))
     result = cli("compress", source, tmp_path / "packed", "--json")
     size = sum(path.stat().st_size for path in tmp_path.glob("packed/**/*.pxc"))
     assert (result.json()["bytes"], result.json()["bpd"]) == (size, 8 * size / (9 * 11 * 10))
@@ -195,11 +206,12 @@ def test_what_would_be_lost_is_refused_before_any_file_is_written(name, mode, op
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_every_sample_file_comes_back_as_it_looks_or_is_refused(shared, cli, tmp_path):
     for path in sorted(shared.glob("images/*.png")):
         result = cli("compress", path, tmp_path / "a.pxc")
         if path.stem.endswith("16"):
             result.assert_refused("more than 8 bits")
         else:
-            assert cli("decompress", tmp_path / "a.pxc", tmp_path / "a.png").status == 0
+            assert (result.status, cli("decompress", tmp_path / "a.pxc", tmp_path / "a.png").status) == (0, 0)
             np.testing.assert_array_equal(*(Image.open(x).convert("RGBA") for x in (tmp_path / "a.png", path)))

@@ -1,7 +1,7 @@
 """Telling unusual images from usual ones, by scores that are higher for the unusual. Nothing here is slow to import."""
 
 DEFAULT = "combined"
-LOOKS = ("contrast", "slope", "curvature", "colour_slope")  # what `measurement` says of an image, with no model
+LOOKS = ("brightness", "contrast", "slope", "curvature", "saturation", "colour_slope")  # measured with no model
 MEANINGS = {
     "webp": "bits/dim less lossless WebP's (Serrà et al., 2020)",
     "png": "bits/dim less PNG's (the same)",
@@ -10,5 +10,5 @@ MEANINGS = {
     "joint": "Mahalanobis distance of the model's and WebP's bits/dim from the inside images'",
     "bpd": "bits/dim alone, which takes smooth images for usual ones",
     "local": "the worst pixel's bits/dim less the median pixel's",
-    "combined": "local, or the distance from the nearest inside images, whichever stands out more",
+    "combined": "a soft maximum of local and the distance from the nearest inside images",
 }

@@ -15,7 +15,7 @@ LEAST_INSIDE = 4
 _FOLDS = 10
 _LEAST_VARIANCE = 1e-6  # in (bits/dim)²; it keeps the covariance of a few images invertible
 _NEAREST = 2  # inside images
-_SHRINKAGE = 5  # correlations are weakened as if this many more images had none
+_SHRINKAGE = 10  # correlations are weakened as if this many more images had none
 
 _Costs = Float[np.ndarray, "images costs"]
 
@@ -134,7 +134,7 @@ def _scores(inside: Measured, outside: Measured) -> dict[str, Scored]:
     # Each part counts from the inside images' median, in units of the distance from there to their ninth decile.
     parts = np.column_stack([scores["local"], scores["nearest"]])
     median, high = np.quantile(parts[:count], [0.5, 0.9], axis=0)
-    scores["combined"] = ((parts - median) / np.maximum(high - median, 1e-3)).max(axis=1)
+    scores["combined"] = np.logaddexp(*((parts - median) / np.maximum(high - median, 1e-3)).T)
     return {name: Scored(scores[name][:count], scores[name][count:]) for name in MEANINGS if name in scores}
 
 

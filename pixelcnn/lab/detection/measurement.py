@@ -65,7 +65,7 @@ def _compressed_bits(image: np.ndarray, codec: str) -> int:
 
 
 def _looks(image: np.ndarray) -> np.ndarray:
-    """On a log scale: the deviation of brightness, its first and second differences, and colour's first differences."""
+    """Mean sizes, in levels, and all but brightness on a log scale. A slope is a first difference."""
 
     def differences(x: np.ndarray, order: int) -> float:
         return sum(np.abs(d := np.diff(x, order, axis)).sum() / max(d.size, 1) for axis in (0, 1)) / 2
@@ -73,9 +73,10 @@ def _looks(image: np.ndarray) -> np.ndarray:
     total = np.zeros(len(LOOKS))
     for block in _blocks(image):
         grey = block.mean(axis=2, keepdims=True, dtype=np.float32)
-        found = grey.std(), differences(grey, 1), differences(grey, 2), differences(block - grey, 1)
+        found = [grey.mean(), grey.std(), differences(grey, 1), differences(grey, 2)]
+        found += [np.abs(colour := block - grey).mean(), differences(colour, 1)]
         total += block.size / image.size * np.array(found)
-    return np.log(total + 0.5)
+    return np.append(total[0], np.log(total[1:] + 0.5))
 
 
 def _blocks(image: np.ndarray) -> Iterator[np.ndarray]:

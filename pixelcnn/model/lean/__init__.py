@@ -56,7 +56,7 @@ class Lean(Network):
     @property
     def traits(self) -> Traits:
         unused = *Traits().unused, "distribution"
-        return Traits(unused=unused, must_see=((-1, 1),), takes_padding=True, has_cache=True)
+        return Traits(unused=unused, must_see=((-1, 1),), takes_padding=True, has_cache=True, decodes_on_one_core=True)
 
     def matrix_axes(self, path: tuple[str, ...], ndim: int) -> Axes | None:
         return Axes(inputs=(1,), outputs=(0,)) if path[-1] == "kernel" else None
