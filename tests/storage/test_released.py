@@ -18,7 +18,9 @@ RELEASED = released("1.0")
 OUTPUTS = json.loads((RELEASED / "outputs.json").read_text())
 SECOND = released("1.1")
 SECOND_OUTPUTS = json.loads((SECOND / "outputs.json").read_text())
-EACH_RELEASE = {"1.0": OUTPUTS, "1.1": SECOND_OUTPUTS}
+THIRD = released("1.2")
+THIRD_OUTPUTS = json.loads((THIRD / "outputs.json").read_text())
+EACH_RELEASE = {"1.0": OUTPUTS, "1.1": SECOND_OUTPUTS, "1.2": THIRD_OUTPUTS}
 
 
 def assert_still_has(found, recorded, path=""):
@@ -102,9 +104,9 @@ def test_prepared_data_has_its_images_labels_names_and_hashes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["grey", "colour"])
-def test_a_relative_model_file_gives_the_same_scores_and_samples(name):
-    model, recorded = pixelcnn.load(SECOND / f"{name}.safetensors"), SECOND_OUTPUTS[name]
+@pytest.mark.parametrize(("release", "name"), [("1.1", "grey"), ("1.1", "colour"), ("1.2", "grey"), ("1.2", "colour")])
+def test_a_relative_or_lean_model_file_gives_the_same_scores_and_samples(release, name):
+    model, recorded = pixelcnn.load(released(release) / f"{name}.safetensors"), EACH_RELEASE[release][name]
     assert model.sample(2, seed=5).tolist() == recorded["samples"]
     np.testing.assert_allclose(model.bits_per_dim(np.uint8(recorded["samples"])), recorded["per_image"], rtol=1e-5)
 
@@ -115,6 +117,29 @@ def test_a_relative_run_with_flips_and_crops_resumes_on_its_prepared_data(cli, t
     result = cli("train", f"--resume={run}", f"--dataset={SECOND}/prepared", "--num_steps=12")
     assert "Resuming from step 6" in result.err
     assert log_of(run)[-1]["test_bpd"] == pytest.approx(recorded["test_bpd_at_step_12"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_lean_run_resumes_on_its_12_bit_prepared_data(cli, tmp_path):
+    run = shutil.copytree(THIRD / "run", tmp_path / "run")
+    assert_still_has(cli("status", run, "--json").json()["runs"], [THIRD_OUTPUTS["status"]])
+    assert (
+        "Resuming from step 6" in cli("train", f"--resume={run}", f"--dataset={THIRD}/prepared", "--num_steps=12").err
+    )
+    assert log_of(run)[-1]["test_bpd"] == pytest.approx(THIRD_OUTPUTS["grey"]["test_bpd_at_step_12"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_calibration_flags_the_same_images(cli):
+    flags = f"--calibration={THIRD}/calibration.json", f"--outside={THIRD}/outside.npy", "--json"
+    assert_still_has(cli("detect", THIRD / "colour.safetensors", *flags).json(), THIRD_OUTPUTS["detect"])
+
+
+@pytest.mark.parametrize("name", ["colour", "grey", "transparent", "wide", "noise"])
+def test_a_compressed_picture_decodes_and_is_still_encoded_alike(name):
+    content, image = (THIRD / f"compressed/{name}.pxc").read_bytes(), np.load(THIRD / f"compressed/{name}.npy")
+    np.testing.assert_array_equal(pixelcnn.decompress(content), image, strict=True)
+    assert pixelcnn.compress(image) == content
 
 
 def test_detect_has_its_keys_and_columns(unbroken, cli, tmp_path):

@@ -13,12 +13,13 @@ from pixelcnn.lab import pages, published
 from pixelcnn.lab.report.analysis import Report
 from pixelcnn.lab.report.comparison import unit_of
 from pixelcnn.lab.report.groups import Group, mean_curve
-from pixelcnn.lab.runs import Curve
+from pixelcnn.lab.runs import Curve, Run
 
 _ZOOM = 0.25  # the share of the run that counts as its end
 _MAX_POINTS = 1000  # in one line of a plot
 _DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
 _MARKERS = "os^DvP*"
+_PUBLISHED: dict[str, Any] = {"color": "grey", "linewidth": 0.7}
 
 Styles = dict[str, dict[str, Any]]
 """How each group is drawn, by its label."""
@@ -63,10 +64,15 @@ def _with_legend(styles: Styles, width: float) -> Figure:
 
 
 def _curves(groups: list[Group], metric: str, styles: Styles, zoom: bool, width: float) -> Figure:
-    figure = _with_legend({group.label: styles[group.label] for group in groups}, width)
-    [axes] = figure.axes
     last = max(run.scores(metric).steps.max(initial=0) for group in groups for run in group.runs)
     start = last * (1 - _ZOOM) if zoom else 0
+    shown = {group.label: styles[group.label] for group in groups}
+    if marks := _marks([run for group in groups for run in group.runs], start) if metric == "test_bpd" else []:
+        shown["published: " + "; ".join(f"{mark.name}, {mark.bpd:.2f}" for mark in marks)] = _PUBLISHED
+    figure = _with_legend(shown, width)
+    [axes] = figure.axes
+    for mark in marks:
+        axes.axhline(mark.bpd, **_PUBLISHED)
     for group in groups:
         style = styles[group.label]
         for run in group.runs:
@@ -77,18 +83,18 @@ def _curves(groups: list[Group], metric: str, styles: Styles, zoom: bool, width:
         seeds = [*group.curves(metric).values()]
         steps, values = _points(mean_curve(seeds, least=len(seeds)), start)
         axes.plot(steps, values, linewidth=1.5, markersize=4, markevery=max(len(steps) // 6, 1), **style)
-    if metric == "test_bpd" and any(published.score_of(run) for group in groups for run in group.runs):
-        low, high = axes.get_ylim()  # a far-off mark would flatten the curves
-        for mark in published.MODELS:
-            if low - (high - low) / 2 < mark.bpd < high:
-                axes.axhline(mark.bpd, color="grey", linewidth=0.7)
-                place = {"transform": axes.get_yaxis_transform(), "va": "bottom", "fontsize": pages.FONT_SIZE - 1}
-                axes.text(0.01, mark.bpd, f"{mark.name}, {mark.bpd:.2f}", color="dimgrey", **place)
     name = metric.removesuffix("_bpd") + " " if metric.endswith("_bpd") else ""
     axes.set(xlabel="step", ylabel=name + unit_of(metric).removeprefix("in "))
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes.ticklabel_format(useOffset=False)
     return figure
+
+
+def _marks(runs: list[Run], start: float) -> list[published.Mark]:
+    """Those near the scores. A far-off one would flatten the curves."""
+    scores = [x for run in runs if published.score_of(run) for x in _points(run.scores("test_bpd"), start)[1]]
+    low, high = min(scores, default=0), max(scores, default=0)
+    return [mark for mark in published.MODELS if low - (high - low) / 2 < mark.bpd < high]
 
 
 def _points(curve: Curve, start: float) -> tuple[np.ndarray, np.ndarray]:
