@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
         prediction="relative",
         n_resnet=4,
         n_feature=128,
-        dropout_rate=0.25,
+        dropout_rate=0.3,
         precision="mixed",
         batch_size=128,
         num_steps=19500,

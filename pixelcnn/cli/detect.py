@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from pixelcnn import load, runtime
@@ -61,14 +62,14 @@ def run(arguments: argparse.Namespace) -> None:
     usual = saved.inside if saved else measure(cast("Split", inside), models, arguments.batch_size)
     other = measure(outside, models, arguments.batch_size) if outside else usual[:0]
     found = analysis.Detection.of(usual, other, arguments.score, arguments.false_alarm_rate)
-    findings = Findings(dataclasses.replace(found, threshold=saved.threshold) if saved else found, inside, outside)
+    findings = Findings(found, inside, outside)
     if arguments.save_calibration:
         _save_calibration(arguments, findings, models)
     _show(arguments, findings, models["bpd"])
 
 
 def _settle_choices(arguments: argparse.Namespace) -> "Calibration | None":
-    """Fills in the score, the rate and the size, from the calibration if there is one."""
+    """Fills in the score and the rate, from the calibration if there is one."""
     from pixelcnn.lab.detection.calibration import Calibration
 
     if not arguments.outside:
@@ -82,8 +83,6 @@ def _settle_choices(arguments: argparse.Namespace) -> "Calibration | None":
     for name, default in {"score": DEFAULT, "false_alarm_rate": _FALSE_ALARMS}.items():
         if getattr(arguments, name) is None:
             setattr(arguments, name, getattr(saved, name, default))
-        elif saved and getattr(arguments, name) != getattr(saved, name):
-            raise UserError(f"{arguments.calibration} is for --{name}={getattr(saved, name)}: calibrate again")
     if not 0 < arguments.false_alarm_rate < 1:
         raise UserError(f"--false_alarm_rate must be between 0 and 1, such as 0.05, not {arguments.false_alarm_rate}")
     return saved
@@ -195,6 +194,8 @@ def _draw(arguments: argparse.Namespace, findings: "Findings", model: "TrainedMo
             urls[position] = pictures.map_url(picture)
     if folder:
         console.say(f"The heat maps of the {flagged.sum():,} flagged images are in {folder}")
+        if (earlier := len([*Path(folder).expanduser().rglob("*.png")]) - flagged.sum()) > 0:
+            console.warn(f"{folder} also holds {earlier:,} other pictures, which this command did not flag")
     if arguments.output:
         names = {"inside": arguments.inside or arguments.calibration, "outside": arguments.outside}
         files.write(arguments.output, pictures.page(findings, urls, model.n_bits, arguments.auroc, **names))

@@ -30,16 +30,17 @@ class Input(str):
 class Tree(Input):
     """A file, or all the files in a folder."""
 
-    def entries(self) -> list["Entry"]:
+    def entries(self) -> tuple[list["Entry"], list[str]]:
+        """And the names of what is hidden, or is a run or prepared data."""
         from pixelcnn.data import entries, folders
 
         path = Path(self).expanduser()
         if not (path.is_dir() or path.is_file()):
             raise UserError(f"{self} is not a local file or folder")
-        return folders.files_in(path)[0] if path.is_dir() else entries.on_disk(path.parent, [path.name])
+        return folders.files_in(path) if path.is_dir() else (entries.on_disk(path.parent, [path.name]), [])
 
     def files(self) -> Iterator[str]:
-        yield from map(str, self.entries())
+        yield from map(str, self.entries()[0])
 
 
 class Data(Input):
@@ -216,11 +217,11 @@ def pair_files(
     from pixelcnn.data.source import some_of
     from pixelcnn.storage import pictures
 
-    source, output, entries = arguments.source, arguments.output, arguments.source.entries()
+    source, output, (entries, skipped) = arguments.source, arguments.output, arguments.source.entries()
     [suffix], is_folder = output.suffixes, Path(source).expanduser().is_dir()
     if is_folder:
-        if others := [entry.name for entry in entries if not is_wanted(entry)]:
-            console.say(f"Left out, being no {kind}: {some_of(others)}.")
+        if others := [entry.name for entry in entries if not is_wanted(entry)] + skipped:
+            console.say(f"Left out, being hidden or no {kind}: {some_of(others)}.")
         if not (entries := [*filter(is_wanted, entries)]):
             raise UserError(f"{source} holds no {kind}")
     if is_folder or output.endswith("/") or _absolute(output).is_dir():

@@ -24,7 +24,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"--against takes one run, and {arguments.against} holds {len(others)}")
     with concurrent.futures.ThreadPoolExecutor(runs.READERS) as threads:
         rows = [*threads.map(lambda one: status.of(one, *others), found)]
-    points, notes = published.points(found), [f"{name} never began training: see its train.log." for name in unstarted]
+    points, notes = (
+        published.points(found),
+        [f"{name} has not begun training: see its train.log." for name in unstarted],
+    )
     if arguments.json:
         flags.print_json({"runs": rows, "published": points, "notes": notes})
         return

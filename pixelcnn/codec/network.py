@@ -1,4 +1,4 @@
-"""The lean network in integers, on one wavefront. It follows `model/lean`, and docs/codec.md gives every rounding."""
+"""The lean network in integers, on one wavefront. It follows `model/lean`, and docs/formats.md specifies it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -102,27 +102,36 @@ def read(
 def exact_shape(entry: Entry) -> tuple[int, int, int]:
     """That of `exact_pixels`, from the header."""
     with warnings.catch_warnings(action="ignore"), _open(entry) as image:
+        _require_exact(image, entry)
         rows, columns = image.size if _orientation(image) in _SIDEWAYS else image.size[::-1]
-        return rows, columns, len(_exact_mode(image, entry))
+        return rows, columns, len(_exact_mode(image))
 
 
 def exact_pixels(entry: Entry) -> np.ndarray:
     """Upright, with a last channel for any transparency. A picture that 8-bit grey or RGB cannot hold is refused."""
     with warnings.catch_warnings(action="ignore"), _open(entry) as file:
-        turn, mode = _turn(file), _exact_mode(file, entry)
-        image = file if turn is None else file.transpose(turn)
-        return np.asarray(image if image.mode == mode else image.convert(mode))
+        _require_exact(file, entry)
+        image = file if (turn := _turn(file)) is None else file.transpose(turn)
+        return np.asarray(image if image.mode == (mode := _exact_mode(image)) else image.convert(mode))
 
 
-def _exact_mode(image: Image.Image, entry: Entry) -> str:
+def _exact_mode(image: Image.Image) -> str:
+    return ("L" if _is_grey(image) else "RGB") + "A" * image.has_transparency_data
+
+
+def _require_exact(image: Any, entry: Entry) -> None:
+    """Before anything decodes it. Pillow would change or drop each of these without a word."""
+    tags, is_shallow = getattr(image, "tag_v2", {}), image.format == "PNG" and image.tile[0][3] in ("1", "L;2", "L;4")
     faults = {
         "more than 8 bits": _is_deep(image) or image.mode == "F",
         "several frames": getattr(image, "is_animated", False),
         f"{image.mode} colours": image.mode not in ("1", "L", "LA", "P", "PA", "RGB", "RGBA"),
+        "a channel that is not plain transparency": tags.get(ExifTags.Base.ExtraSamples, ()) not in ((), (2,)),
+        "signed values": 2 in tags.get(ExifTags.Base.SampleFormat, ()),
+        "a transparent grey of under 8 bits": is_shallow and image.has_transparency_data,
     }
     if fault := next((name for name, applies in faults.items() if applies), None):
         raise UserError(f"{entry} has {fault}, which would be lost: only one frame of 8-bit grey or RGB can be kept")
-    return ("L" if _is_grey(image) else "RGB") + "A" * image.has_transparency_data
 
 
 def has_transparent_pixels(entry: Entry) -> bool:
@@ -155,12 +164,14 @@ def _traits(image: Image.Image) -> list[str]:
     return [trait for trait, applies in traits.items() if applies]
 
 
-def _is_deep(image: Image.Image) -> bool:
+def _is_deep(image: Any) -> bool:
     """Pillow's mode shows it for grey alone."""
     if image.mode.startswith("I") or image.format not in ("PNG", "TIFF", "PPM"):
         return image.mode.startswith("I")
-    codec, _, _, how = image.tile[0]  # type: ignore[attr-defined]
-    return ";16" in str(how) or (codec == "ppm" and how[-1] > 255)
+    if image.format == "TIFF":
+        return image.mode != "F" and max(image.tag_v2.get(ExifTags.Base.BitsPerSample, [1])) > 8
+    codec, _, _, how = image.tile[0]
+    return ";16" in str(how) or (codec.startswith("ppm") and isinstance(how[-1], int) and how[-1] > 255)
 
 
 def _obstacle_to_depth(having: dict[str, list[int]], names: list[str]) -> str | None:
@@ -187,7 +198,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
-    """What sets it upright. Ask before anything decodes it."""
+    """What sets it upright."""
     return (_UPRIGHT | _SIDEWAYS).get(_orientation(image))
 
 

@@ -82,12 +82,20 @@ def unseen_images(model: Description, dataset: str, data_dir: str | None, usual:
 
 
 def _usual(model: Description, source: Source) -> Split | None:
-    if not source.test or not _new_classes(source.test, source.train).any():
+    if not source.test:
+        return None
+    # Test pictures in folders of their kinds get no labels, if the training pictures have no such folders.
+    is_sorted = source.test.labels is None and _folders(source.test) > _folders(source.train)
+    if not (is_sorted or _new_classes(source.test, source.train).any()):
         return source.test
     if source.test.hash == model.record["data"].get("test_hash"):  # the model has seen the training split
         return _of_trained_classes(source.test, source.train)
     console.say("The test split has classes that the training split lacks, so the training split is taken as usual.")
     return source.train
+
+
+def _folders(images: Split) -> int:
+    return 1 if images.names is None else len({images.name(i).rpartition("/")[0] for i in range(len(images))})
 
 
 def _of_trained_classes(test: Split, train: Split) -> Split:

@@ -91,7 +91,7 @@ class TrainedModel:
         if x.ndim not in (3, 4) or x.shape[-1] not in (1, channels) or not x.size:
             raise UserError(f"images must be (N,H,W,{channels}) or (H,W,{channels}), not {x.shape}")
         self._require_labels(labels)
-        if self.n_bits > 1 and not isinstance(images, jax.core.Tracer) and _looks_scaled(np.asarray(images)):
+        if self.n_bits > 1 and _looks_scaled(images):
             message = f"these images lie within 1 of 0, and log_prob takes levels, from 0 to {2**self.n_bits - 1}"
             warnings.warn(message, stacklevel=2)
         batch = jnp.broadcast_to(x, (*x.shape[:-1], channels)).reshape(-1, *x.shape[-3:-1], channels)
@@ -213,8 +213,11 @@ class TrainedModel:
         return self._sampler.sample(given, options, sampler, _checked(batch_size))
 
 
-def _looks_scaled(images: np.ndarray) -> bool:
-    """As if to [0, 1] or to [-1, 1]. Black does not count."""
+def _looks_scaled(images: Any) -> bool:
+    """As if to [0, 1] or to [-1, 1]. Black does not count, and nor does what is being traced."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(images)):
+        return False
+    images = np.asarray(images)
     return images.dtype.kind not in "iub" and 0 < np.abs(images).max() <= 1
 
 

@@ -24,7 +24,7 @@ MODELS = (
 _ON_THE_WAY = Mark("OpenAI's code, after 10 hours on 8 Titan X", 3.0, "the README of openai/pixel-cnn")
 _FIRST_EPOCHS = 4.321, 3.821, 3.667
 _THEIR_SOURCE = "a user's log of OpenAI's code, in openai/pixel-cnn#1"
-_THEIR_RECIPE = (*ARCHITECTURE, "dropout_rate", "optimizer", "learning_rate", "schedule", "warmup_steps", "init_from")
+_THEIR_RECIPE = (*ARCHITECTURE, "dropout_rate", "optimizer", "learning_rate", "schedule", "lr_decay", "warmup_steps")
 
 
 def score_of(run: Run) -> float | None:
@@ -59,7 +59,10 @@ def table(found: list[dict[str, Any]]) -> Table:
 
 
 def _is_plain(run: Run) -> bool:
-    helped = run.settings.flip or run.settings.crop_size or run.settings.class_conditional
+    """A parent model, or other training data, may have had any help."""
+    helped = any(
+        getattr(run.settings, x) for x in ("flip", "crop_size", "class_conditional", "init_from", "test_dataset")
+    )
     return not (helped or run.record["data"].get("test_in_train") or run.status == "diverged")
 
 

@@ -1,6 +1,10 @@
-"""`heartbeat.json`, in which a job says where it is. In a bucket, which has no locks, it also shows that it lives."""
+"""`heartbeat.json`, in which a job says where it is.
+
+It also shows that the job lives, where a lock cannot: a bucket has none, and a shared disk may keep them to one host.
+"""
 
 import contextlib
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +22,7 @@ class Beat(msgspec.Struct):
     time: float  # since 1970
     step: int | None
     seconds_left: float | None
+    host: str = ""
 
 
 @contextlib.contextmanager
@@ -28,7 +33,9 @@ def beating(run: RunDirectory, position: Callable[[], tuple[int | None, float | 
     def beat() -> None:
         while not done.is_set():
             with contextlib.suppress(Exception):
-                files.write(run.heartbeat_file, msgspec.json.encode(Beat(time.time(), *position())))
+                files.write(
+                    run.heartbeat_file, msgspec.json.encode(Beat(time.time(), *position(), socket.gethostname()))
+                )
             done.wait(_SECONDS_BETWEEN)
         with contextlib.suppress(Exception):
             run.heartbeat_file.unlink()
@@ -48,5 +55,6 @@ def of_living_job(run: RunDirectory) -> Beat | None:
         beat = msgspec.json.decode(run.heartbeat_file.read_bytes(), type=Beat)
     except (FileNotFoundError, msgspec.DecodeError):  # release 1.1 writes none
         beat = Beat(0, None, None)
-    is_alive = time.time() - beat.time < _SECONDS_UNTIL_DEAD if files.is_remote(run.path) else run.in_use()
+    is_far = files.is_remote(run.path) or beat.host != socket.gethostname()
+    is_alive = run.in_use() or (is_far and time.time() - beat.time < _SECONDS_UNTIL_DEAD)
     return beat if is_alive else None

@@ -73,7 +73,7 @@ class MetricsLog:
     """Continues the file from a checkpoint's step, dropping what came after it. `callback` gets each new line."""
 
     def __init__(self, path: epath.Path, step: int, callback: Callback | None = None) -> None:
-        self.lines, self._callback = [line for line in scan(path) if line["step"] <= step], callback
+        self.lines, self._callback = [line for line in scan(path) if step and line["step"] <= step], callback
         self._file = GrowingFile(path, b"".join(map(_encoded, self.lines)))
         self._file.upload()
 

@@ -80,8 +80,11 @@ class RunDirectory:
         return sorted(map(int, self._in_checkpoints(_STEP)), reverse=True)
 
     def has_progress(self) -> bool:
-        """Whether there is a checkpoint or a line of the log to lose."""
-        return bool(self.saved_steps() or (self.metrics_file.exists() and self.metrics_file.stat().length))
+        """Whether there is a checkpoint or a line of the log to lose. A fine-tune's score at step 0 is no loss."""
+        if self.saved_steps():
+            return True
+        rows = self.metrics_file.read_bytes().splitlines() if self.metrics_file.exists() else []
+        return any(not row.startswith(b'{"step": 0,') for row in rows)
 
     def remove_unfinished_saves(self) -> None:
         """Orbax's own clean-up would also take other programs' temporary folders."""
@@ -137,6 +140,8 @@ class RunDirectory:
 
     def in_use(self) -> bool:
         """Whether a job holds the lock, which the system frees when the job dies. Looking writes nothing."""
+        if files.is_remote(self.path):
+            return False
         try:
             with open(self.path / ".lock", "rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import skimage.data
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 import pixelcnn
 from pixelcnn.codec import container, fixed
@@ -173,12 +173,16 @@ def test_a_folder_comes_back_under_its_names(cli, tmp_path):
     images = smooth_images(2, (9, 11, 3))
     source = save_folder(tmp_path / "in [1]", {"trip": images})
     (source / "notes.txt").write_text("not a picture")
+    (source / ".hidden").mkdir()
+    tags = PngImagePlugin.PngInfo()
+    tags.add_itxt("XML:com.adobe.xmp", "<x/>")  # to look for an orientation, Pillow then decodes the picture
+    Image.fromarray(images[1]).save(source / "trip/00001.png", pnginfo=tags)
     logo = Image.fromarray(images[0]).convert("P")
     logo.save(source / "logo.gif", transparency=logo.getpixel((0, 0)))
     result = cli("compress", source, tmp_path / "packed", "--json")
     size = sum(path.stat().st_size for path in tmp_path.glob("packed/**/*.pxc"))
     assert (result.json()["bytes"], result.json()["bpd"]) == (size, 8 * size / (9 * 11 * 10))
-    assert "notes.txt" in result.err
+    assert "notes.txt, .hidden" in result.err
     assert cli("decompress", tmp_path / "packed", tmp_path / "out").status == 0
     np.testing.assert_array_equal(Image.open(tmp_path / "out/trip/00001.png"), images[1])
     np.testing.assert_array_equal(
@@ -195,13 +199,19 @@ def test_a_folder_comes_back_under_its_names(cli, tmp_path):
     ("name", "mode", "options", "words"),
     [
         ("a.png", "I;16", {}, "more than 8 bits"),
+        ("a.ppm", None, {}, "more than 8 bits"),
         ("a.tif", "CMYK", {}, "CMYK"),
+        ("a.tif", "RGBX", {}, "not plain transparency"),
+        ("a.png", "1", {"transparency": 0}, "transparent grey"),
         ("a.tif", "L", {"save_all": True, "append_images": [Image.new("L", (4, 4))]}, "several frames"),
     ],
 )
 def test_what_would_be_lost_is_refused_before_any_file_is_written(name, mode, options, words, cli, tmp_path):
     folder = save_folder(tmp_path, {"in": smooth_images(1)}) / "in"
-    Image.new(mode, (4, 4)).save(folder / name, **options)
+    if mode:
+        Image.new(mode, (4, 4)).save(folder / name, **options)
+    else:
+        (folder / name).write_text("P3 1 1 65535 1 2 60000")
     cli("compress", folder, tmp_path / "out").assert_refused(name, words)
     assert not (tmp_path / "out").exists()
 

@@ -169,6 +169,8 @@ def test_a_calibration_judges_as_the_inside_images_do_and_flagged_images_get_map
     usual = next(f"smooth/{i:05d}.png" for i in range(8) if f"smooth/{i:05d}.png" not in direct["flagged"])
     for name, answer in {direct["flagged"][0]: "Yes:", usual: "No:"}.items():
         assert answer in cli(*flags, f"--outside={tmp_path}/outside/{name}").out
+    stricter = cli(*flags, sets[1], "--false_alarm_rate=0.01", *outputs)
+    assert (stricter.json()["flagged"], f"also holds {len(direct['flagged'])} other" in stricter.err) == ([], True)
 
 
 def test_a_calibration_is_refused_with_another_model_size_or_content(unbroken, sets, calibrated, cli, tmp_path):
@@ -176,21 +178,31 @@ def test_a_calibration_is_refused_with_another_model_size_or_content(unbroken, s
     np.save(tmp_path / "wide.npy", smooth_images(5, (8, 9, 3)))
     cli(*flags, f"--outside={tmp_path}/wide.npy").assert_refused("8x8", "9x8")
     cli(*flags).assert_refused("needs --outside")
-    for flag, words in {"--step=8": "another model", "--precision=bf16": "fp32", "--score=bpd": "combined"}.items():
+    for flag, words in {"--step=8": "another model", "--precision=bf16": "fp32"}.items():
         cli(*flags, sets[1], flag).assert_refused(words)
     whole = calibrated.read_text()
-    for change in ({"keys": []}, {"threshold": None}, {"score": "reference"}, {"format_version": 2}, {"format": 0}):
+    for change in (
+        {"keys": []},
+        {"threshold": None},
+        {"score": "reference"},
+        {"format_version": 2},
+        {"format": 0},
+        {"threshold": 9},
+        {"sizes": []},
+    ):
         calibrated.write_text(whole)
         change_json(calibrated, lambda content, change=change: content | change)
         cli(*flags, sets[1]).assert_refused("c.json")
     cli("detect", unbroken, sets[0], f"--save_calibration={calibrated}").assert_refused("needs 19 inside images")
 
 
-@pytest.mark.parametrize(("is_own", "used"), [(False, 11), (True, 5)])
-def test_the_faulty_parts_in_a_test_split_are_not_taken_as_usual(is_own, used, run_copy, sets, cli, tmp_path):
+@pytest.mark.parametrize(
+    ("train", "is_own", "used"), [("train/good", False, 11), ("train", False, 11), ("train/good", True, 5)]
+)
+def test_the_faulty_parts_in_a_test_split_are_not_taken_as_usual(train, is_own, used, run_copy, sets, cli, tmp_path):
     images = smooth_images(22)
     parts = save_folder(
-        tmp_path / "bottle", {"train/good": images[:11], "test/good": images[11:16], "test/crack": images[16:]}
+        tmp_path / "bottle", {train: images[:11], "test/good": images[11:16], "test/crack": images[16:]}
     )
     if is_own:
         change_json(run_copy / "config.json", lambda settings: settings | {"dataset": str(parts)})

@@ -56,10 +56,11 @@ def test_a_killed_job_is_not_called_running_and_jax_is_never_imported(cli, tmp_p
 
 
 @pytest.mark.parametrize(("age", "lives"), [(30, True), (90, False)])
-def test_in_a_bucket_a_job_lives_while_its_heartbeat_is_fresh(age, lives, tmp_path, monkeypatch):
+def test_on_another_host_a_job_lives_while_its_heartbeat_is_fresh(age, lives, tmp_path):
     run = RunDirectory(tmp_path)
-    run.heartbeat_file.write_text(json.dumps({"time": time.time() - age, "step": 5, "seconds_left": None}))
-    monkeypatch.setattr(heartbeat.files, "is_remote", lambda _: True)
+    run.heartbeat_file.write_text(
+        json.dumps({"time": time.time() - age, "step": 5, "seconds_left": None, "host": "far"})
+    )
     assert bool(heartbeat.of_living_job(run)) == lives
 
 
@@ -117,6 +118,7 @@ def test_published_figures_stand_only_beside_runs_that_can_be_compared(command, 
     }.items():
         write_run(tmp_path, name, [3.5], cifar.TEST_HASH, extra=losses, **settings)
     write_run(tmp_path, "other", [3.5], extra=losses)
+    write_run(tmp_path, "tuned", [3.5], cifar.TEST_HASH, init_from="cifar10-small")
     found = {point["name"]: point for point in cli(command, tmp_path, "--json").json()["published"]}
     assert (found["PixelCNN++"]["bpd"], found["PixelCNN++"]["runs"]) == (2.92, {"lean": 3.5, "paper": 3.5})
     assert found["Training loss in epoch 1"]["runs"] == {"paper": pytest.approx((100 * 5 + 56 * 4) / 156)}
@@ -129,3 +131,8 @@ def test_a_sweep_names_an_unset_value_as_it_is_typed_unless_the_folder_exists(tm
     (tmp_path / "clip_norm=None,seed=1").mkdir()
     found = [one["workdir"] for one in sweep.combinations({"clip_norm": [None]}, range(2), str(tmp_path))]
     assert found == [f"{tmp_path}/clip_norm=none,seed=0", f"{tmp_path}/clip_norm=None,seed=1"]
+
+
+def test_a_score_at_step_0_is_not_progress_that_would_fix_the_settings(tmp_path):
+    logs = {"tuned": [{"step": 0, "test_bpd": 3.0}], "trained": [{"step": 0, "test_bpd": 3.0}, {"step": 1}]}
+    assert [RunDirectory(write_run(tmp_path, x, [], extra=logs[x])).has_progress() for x in logs] == [False, True]

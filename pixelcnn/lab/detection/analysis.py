@@ -91,16 +91,16 @@ class Detection:
     scores: dict[str, Scored]
     chosen: str
     false_alarms: float
-    threshold: float
 
     @classmethod
     def of(cls, inside: Measured, outside: Measured, chosen: str, false_alarms: float) -> "Detection":
         _, firsts, originals = np.unique(inside.keys, return_index=True, return_inverse=True)
         require_enough(len(firsts))
-        scores = _scores(inside[firsts], outside)
-        return cls(
-            inside[firsts], originals, outside, scores, chosen, false_alarms, scores[chosen].threshold(false_alarms)
-        )
+        return cls(inside[firsts], originals, outside, _scores(inside[firsts], outside), chosen, false_alarms)
+
+    @property
+    def threshold(self) -> float:
+        return self.scores[self.chosen].threshold(self.false_alarms)
 
     @property
     def can_flag(self) -> bool:

@@ -1,6 +1,7 @@
 """What the inside images taught, as a file, so that new images can be judged without them."""
 
 import json
+import math
 from typing import Annotated
 
 import msgspec
@@ -10,7 +11,7 @@ from pixelcnn import files
 from pixelcnn.data.split import Split
 from pixelcnn.errors import UserError, require_format
 from pixelcnn.lab.detection import LOOKS, MEANINGS
-from pixelcnn.lab.detection.analysis import Measured
+from pixelcnn.lab.detection.analysis import LEAST_INSIDE, Detection, Measured
 
 FORMAT_VERSION = 1
 MAX_IMAGES = 50_000  # which keeps the file within the limit for JSON
@@ -24,11 +25,11 @@ class Calibration(msgspec.Struct):
     models: dict[str, str]
     precision: str
     image_size: Annotated[int, msgspec.Meta(ge=1)] | None
-    sizes: list[tuple[int, int]]  # the inside images' rows and columns
+    sizes: Annotated[list[tuple[int, int]], msgspec.Meta(min_length=1)]  # the inside images' rows and columns
     score: str
     false_alarm_rate: Annotated[float, msgspec.Meta(gt=0, lt=1)]
     threshold: _Cost
-    keys: list[str]
+    keys: Annotated[list[str], msgspec.Meta(min_length=LEAST_INSIDE)]
     costs: dict[str, list[_Cost]]
 
     @classmethod
@@ -42,9 +43,15 @@ class Calibration(msgspec.Struct):
         except msgspec.ValidationError as error:
             raise UserError(f"{path} is damaged: {error}") from error
         lengths = {name: len(column) for name, column in found.costs.items()}
-        wanted = dict.fromkeys(("bpd", "local", "webp", "png", *LOOKS, *found.models), len(set(found.keys)))
+        wanted = dict.fromkeys(("bpd", "local", "webp", "png", *LOOKS, *found.models), len(found.keys))
         if lengths != wanted or found.score not in MEANINGS.keys() - ({"reference"} - found.models.keys()):
             raise UserError(f"{path} is damaged: its costs do not match its images or its score")
+        # The threshold is worked out again from the costs, so one that was edited would be ignored.
+        again = Detection.of(found.inside, found.inside[:0], found.score, found.false_alarm_rate)
+        if not math.isclose(again.threshold, found.threshold, rel_tol=1e-6, abs_tol=1e-9):
+            raise UserError(
+                f"{path} was edited: restore it, and use --false_alarm_rate or --score to move the threshold"
+            )
         return found
 
     def write(self, path: str) -> None:
