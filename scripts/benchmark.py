@@ -115,8 +115,8 @@ class Benchmark:
 
     def codec(self) -> dict[str, Any]:
         image = np.asarray(Image.open(self._picture).convert("RGB"))
-        work = {"compress": lambda: pixelcnn.compress(image)}
-        work["decompress"] = functools.partial(pixelcnn.decompress, work["compress"]())
+        work: dict[str, workloads.Work] = {"compress": functools.partial(pixelcnn.compress, image)}
+        work["decompress"] = functools.partial(pixelcnn.decompress, pixelcnn.compress(image))
         return self._race({name: timer(one, 1) for name, one in work.items()} | self._peer_timers("compress", SMALL))
 
     def emulation(self) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     entries, targets = paths.pair_files(arguments, image_files.is_image, "picture")
     shapes = [image_files.exact_shape(entry) for entry in entries]
     for entry, shape in zip(entries, shapes, strict=True):
-        container.require_size(*shape[:2], entry)
+        container.require_size(shape, entry)
     runtime.configure()
 
     from pixelcnn.codec.pictures import Codec

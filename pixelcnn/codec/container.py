@@ -41,7 +41,8 @@ def shape_of(tile: Sequence[slice]) -> tuple[int, ...]:
     return tuple(part.stop - part.start for part in tile)
 
 
-def require_size(rows: int, columns: int, source: object) -> None:
+def require_size(shape: Sequence[int], source: object) -> None:
+    rows, columns = shape[:2]
     if not (0 < rows * columns <= MAX_PIXELS and max(rows, columns) <= MAX_SIDE):
         limits = f"from 1 to {MAX_SIDE:,} pixels a side, and {MAX_PIXELS // 10**6} megapixels at most"
         raise UserError(f"{source} is {columns}x{rows}, and a compressed picture has {limits}")
@@ -67,7 +68,7 @@ def unpack(content: bytes, source: object) -> tuple[Header, list[memoryview]]:
     if _NUMBER.pack(zlib.crc32(body)) != content[len(body) :]:
         raise UserError(f"{damaged}, or cut short: its checksum does not match")
     header, rest, tiles = Header(*fields), body[_HEADER.size :], []
-    require_size(header.rows, header.columns, f"{damaged}: its header says that it")
+    require_size(header.shape, f"{damaged}: its header says that it")
     if header.channels > 4:
         raise UserError(f"{damaged}: its header says that it has {header.channels} channels")
     for tile in header.tiles():

@@ -3,7 +3,7 @@
 Every operand is limited so that nothing overflows. A limit that is reached costs bytes, and never correctness.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -102,7 +102,7 @@ class Layer(NamedTuple):
     bias: Int[Array, "outputs 1"]
 
     @classmethod
-    def of(cls, params: dict[str, np.ndarray], gains: ArrayLike = 1.0, after_gate: bool = False) -> "Layer":
+    def of(cls, params: dict[str, np.ndarray], gains: Any = 1.0, after_gate: bool = False) -> "Layer":
         """`gains` multiply the outputs."""
         gains = np.reshape(np.asarray(gains, np.float64), (-1, 1))
         kernel = params["kernel"].astype(np.float64) * gains * (4 if after_gate else 1)

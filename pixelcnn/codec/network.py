@@ -148,7 +148,8 @@ def _block(weights: Weights, number: int, x: Array, grid: Wavefront) -> Array:
     y = normalized(x)
     neighbours = *grid.around(f"block_{number}", len(y), NEIGHBOURS[:4]), y
     grid.keep(f"block_{number}", y)
-    around = shifted(sum(tap[:, None] * other for tap, other in zip(weights["taps"], neighbours, strict=True)), 10)
+    first, *others = (tap[:, None] * other for tap, other in zip(weights["taps"], neighbours, strict=True))
+    around = shifted(sum(others, first), 10)
     return limited(x + weights["project"](gated(weights["gate"](around), weights["value"](y))))
 
 

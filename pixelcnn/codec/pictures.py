@@ -33,7 +33,7 @@ class Codec:
         self._weights = network.quantised(model.params(name), self._channels, settings.n_logistic_mix)
 
     def require_fit(self, shape: tuple[int, ...], source: object) -> None:
-        container.require_size(*shape[:2], source)
+        container.require_size(shape, source)
         if self._channels == 1 and shape[2] > 2:
             raise UserError(f"{source} is in colour, and {self._name} is a model of grey images")
 
@@ -53,7 +53,7 @@ class Codec:
         if image.dtype.kind not in "iu" or image.min() < 0 or image.max() > 255:
             raise UserError(f"{source} must hold whole numbers from 0 to 255, and holds {image.dtype} or more bits")
         pixels, channels = np.ascontiguousarray(pixels, np.uint8), pixels.shape[2] if image.ndim == 3 else 0
-        header = container.Header(*pixels.shape[:2], channels, self._fingerprint, zlib.crc32(pixels.data))
+        header = container.Header(len(pixels), pixels.shape[1], channels, self._fingerprint, zlib.crc32(pixels.data))
         return container.pack(header, [*_each_tile(lambda place, _: self._encode(pixels[place]), header, advance)])
 
     def decompress(self, content: bytes, source: object = "the data", advance: Advance = lambda _: None) -> np.ndarray:

@@ -5,7 +5,7 @@ probability, and its way of rounding those would become part of our format.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,8 +32,8 @@ def encode(starts: Int[np.ndarray, "turns lanes"], sizes: Int[np.ndarray, "turns
 
 
 class Decoder(NamedTuple):
-    state: UInt32[Array, " lanes"]
-    position: Int[Array, ""]  # of the next byte
+    state: UInt32[Any, " lanes"]
+    position: Int[Any, ""]  # of the next byte
 
     def take(
         self, stream: UInt8[Array, " bytes"], below: Callable[[Array], Array], is_coded: Bool[Array, " lanes"]

@@ -33,7 +33,7 @@ def encode(weights: Weights, tile: Tile) -> bytes:
     return rans.encode(*used.reshape(2, -1, used.shape[-1]))
 
 
-def decode(weights: Weights, shape: tuple[int, int, int], content: bytes) -> Tile | None:
+def decode(weights: Weights, shape: tuple[int, ...], content: bytes) -> Tile | None:
     """None if the coder does not end where the encoder began."""
     rows, columns, channels = shape
     lanes = math.ceil(columns / SKEW)

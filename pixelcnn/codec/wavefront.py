@@ -4,6 +4,7 @@ Lane j has columns 3j to 3j + 2. There are always LANES of them, so that one com
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +21,8 @@ Memory = dict[str, Int[Array, "times values lanes"]]
 """By name, what the last few wavefronts held, the latest first."""
 
 
-def length(rows: ArrayLike, columns: ArrayLike) -> ArrayLike:
+def length(rows: Any, columns: Any) -> Any:
+    """How many wavefronts a tile has."""
     return columns + SKEW * (rows - 1)
 
 

@@ -1,4 +1,4 @@
-"""`cifar10-small`, and the figures that the manual gives for it."""
+"""The packaged models, and the figures that the manual gives for them."""
 
 import hashlib
 import os
@@ -18,7 +18,7 @@ from pixelcnn.training import recipe
 from tests.support import ROOT, succeed
 
 NAME = "cifar10-small"
-CARD = (ROOT / f"docs/{NAME}.md").read_text()
+CARDS = dict(re.findall(r"## `(.*?)`(.*?)(?=\n## )", (ROOT / "docs/models.md").read_text(), re.DOTALL))
 AS_A_USER = {"XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": "1"}  # the suite's own flags make large programs slow
 
 
@@ -29,10 +29,11 @@ def cifar(shared, tmp_path_factory):
     return folder
 
 
-def test_the_name_means_the_weights_that_the_card_describes():
-    content = models.locate(NAME).read_bytes()
-    assert len(content) <= 8_000_000
-    assert hashlib.sha256(content).hexdigest() in CARD
+@pytest.mark.parametrize("name", models.PACKAGED)
+def test_the_name_means_the_weights_that_the_card_describes(name):
+    content = models.locate(name).read_bytes()
+    assert len(content) <= (1_000_000 if name == "photos-lean" else 8_000_000)
+    assert hashlib.sha256(content).hexdigest() in CARDS[name]
 
 
 def test_a_path_of_that_name_wins_and_a_fine_tune_records_the_name(run_copy, monkeypatch):
@@ -44,12 +45,13 @@ def test_a_path_of_that_name_wins_and_a_fine_tune_records_the_name(run_copy, mon
 
 
 @pytest.mark.slow
-def test_it_has_the_card_s_score(cifar):
-    """All the images take 22 TFLOP. The weights are pinned above, so the first 1,000 show any change in the code."""
+@pytest.mark.parametrize("name", ["cifar10-lean", NAME])
+def test_it_has_the_card_s_score(name, cifar):
+    """All the images take 20 TFLOP. The weights are pinned above, so the first 1,000 show any change in the code."""
     count = 10_000 if os.environ.get("PIXELCNN_TEST_ALL_IMAGES") else 1000
     flags = f"--dataset={cifar}/cifar-10-batches-bin", f"--eval_examples={count}", "--json"
-    found = succeed("evaluate", NAME, *flags, env=AS_A_USER, timeout=1500).json()
-    stated = re.search(rf"{count:,} CIFAR-10 test images \| \**(\d\.\d{{4}})", CARD)[1]
+    found = succeed("evaluate", name, *flags, env=AS_A_USER, timeout=1500).json()
+    stated = re.search(rf"{count:,} CIFAR-10 test images \| \**(\d\.\d{{4}})", CARDS[name])[1]
     assert (found["examples"], found["bpd"]) == (count, pytest.approx(float(stated), abs=1e-4))
 
 

@@ -123,7 +123,9 @@ def _scores(inside: Measured, outside: Measured) -> dict[str, Scored]:
     count = len(inside)
     folds = np.searchsorted(inside.keys, np.concatenate([inside.keys, outside.keys])) % min(_FOLDS, count)
     costs = {name: np.concatenate([inside.costs[name], outside.costs[name]]) for name in inside.costs}
-    scores = {name: costs["bpd"] - costs[name] for name in ("webp", "png", "reference") if name in costs}
+    scores: dict[str, np.ndarray] = {
+        name: costs["bpd"] - costs[name] for name in ("webp", "png", "reference") if name in costs
+    }
     scores |= {name: costs[name] for name in ("bpd", "local")}
 
     table = np.column_stack([costs[name] for name in ("bpd", "webp", "png", *LOOKS)])
