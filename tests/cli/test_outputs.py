@@ -37,13 +37,18 @@ FILES = [(name, action) for name, action in OUTPUTS if action.type not in (paths
 @pytest.mark.parametrize(("command", "output"), FILES, ids=[f"{name} {one.dest}" for name, one in FILES])
 def test_no_output_replaces_an_input_or_a_runs_file_through_any_link(command, output, run_copy, cli, tmp_path):
     actions = arguments_of(command)
-    suffix = {paths.ModelFile: ".safetensors", paths.Pictures: ".npy"}.get(output.type) or output.type.suffixes[0]
+    suffix = {paths.ModelFile: ".safetensors", paths.Pictures: ".npy", paths.Table: ".md"}.get(
+        output.type
+    ) or output.type.suffixes[0]
     (tmp_path / "precious").write_text("precious")
+    (tmp_path / "other").touch()
 
     def attempt(target, link, **inputs):
         path = tmp_path / f"out{suffix}"
         link(target, path)
-        values = {action.dest: run_copy for action in actions if action.required or not action.option_strings} | inputs
+        values = {action.dest: run_copy for action in actions if action.required or not action.option_strings}
+        values |= {action.dest: tmp_path / "other" for action in actions if action.type is paths.Tree}
+        values |= inputs if command != "detect" or "calibration" in inputs else {"inside": run_copy} | inputs
         values[output.dest] = path
         argv = [
             f"{one.option_strings[0]}={values[one.dest]}" if one.option_strings else values[one.dest]

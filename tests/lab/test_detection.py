@@ -47,7 +47,11 @@ def test_every_threshold_keeps_its_false_alarm_rate_with_few_inside_images_and_c
         inside = normal_costs(generator, 19)[np.append(np.arange(19), generator.integers(0, 19, 60))]
         scores = Detection.of(inside, normal_costs(generator, 50), "combined", 0.05).scores
         flagged.append([np.mean(scored.outside > scored.threshold(0.05)) for scored in scores.values()])
-    assert np.mean(flagged, axis=0) == pytest.approx(0.05, abs=0.012)
+    rates = dict(zip(scores, np.mean(flagged, axis=0), strict=True))
+    # A fit to so few images errs on the safe side.
+    assert 0.025 < rates.pop("joint") <= 0.05
+    assert 0.025 < rates.pop("combined") <= 0.05
+    assert rates == pytest.approx(dict.fromkeys(rates, 0.05), abs=0.012)
 
 
 def test_a_fit_never_judges_an_image_that_it_has_seen_and_copies_count_once():

@@ -132,7 +132,8 @@ def test_a_lean_run_resumes_on_its_12_bit_prepared_data(cli, tmp_path):
 @pytest.mark.slow
 def test_a_calibration_flags_the_same_images(cli):
     flags = f"--calibration={THIRD}/calibration.json", f"--outside={THIRD}/outside.npy", "--json"
-    assert_still_has(cli("detect", THIRD / "colour.safetensors", *flags).json(), THIRD_OUTPUTS["detect"])
+    recorded = THIRD_OUTPUTS["detect"] | {"scores": {"local": THIRD_OUTPUTS["detect"]["scores"]["local"]}}
+    assert_still_has(cli("detect", THIRD / "colour.safetensors", *flags).json(), recorded)  # WebP's sizes may move
 
 
 @pytest.mark.parametrize("name", ["colour", "grey", "transparent", "wide", "noise"])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -128,15 +129,16 @@ def _scores(inside: Measured, outside: Measured) -> dict[str, Scored]:
     }
     scores |= {name: costs[name] for name in ("bpd", "local")}
 
-    table = np.column_stack([costs[name] for name in ("bpd", "webp", "png", *LOOKS)])
-    for name, judge in {"typicality": _typicality, "joint": _joint, "nearest": _nearest}.items():
-        scores[name] = np.empty(len(table))
+    def in_folds(judge: Callable[[_Costs, _Costs], np.ndarray], *columns: np.ndarray) -> np.ndarray:
+        table, found = np.column_stack(columns), np.empty(len(folds))
         for fold in np.unique(folds):
-            scores[name][folds == fold] = judge(table[:count][folds[:count] != fold], table[folds == fold])
-    # Each part counts from the inside images' median, in units of the distance from there to their ninth decile.
-    parts = np.column_stack([scores["local"], scores["nearest"]])
-    median, high = np.quantile(parts[:count], [0.5, 0.9], axis=0)
-    scores["combined"] = np.logaddexp(*((parts - median) / np.maximum(high - median, 1e-3)).T)
+            found[folds == fold] = judge(table[:count][folds[:count] != fold], table[folds == fold])
+        return found
+
+    scores["typicality"] = in_folds(_typicality, costs["bpd"])
+    scores["joint"] = in_folds(_joint, costs["bpd"], costs["webp"])
+    nearest = in_folds(_nearest, *(costs[name] for name in ("bpd", "webp", "png", *LOOKS)))
+    scores["combined"] = in_folds(_soft_maximum, costs["local"], nearest)
     return {name: Scored(scores[name][:count], scores[name][count:]) for name in MEANINGS if name in scores}
 
 
@@ -145,12 +147,18 @@ def _typicality(fitted: _Costs, judged: _Costs) -> np.ndarray:
 
 
 def _joint(fitted: _Costs, judged: _Costs) -> np.ndarray:
-    return np.linalg.norm((judged - fitted.mean(axis=0))[:, :2] @ _whitening(np.cov(fitted[:, :2].T)), axis=1)
+    return np.linalg.norm((judged - fitted.mean(axis=0)) @ _whitening(np.cov(fitted.T)), axis=1)
 
 
 def _nearest(fitted: _Costs, judged: _Costs) -> np.ndarray:
     whitening = _whitening(np.cov(fitted.T) * (1 + _SHRINKAGE / len(fitted) * np.eye(fitted.shape[1])))
     return scipy.spatial.KDTree(fitted @ whitening).query(judged @ whitening, _NEAREST)[0].mean(axis=1)
+
+
+def _soft_maximum(fitted: _Costs, judged: _Costs) -> np.ndarray:
+    """Each part counts from the fitted images' median, in units of the distance from there to their ninth decile."""
+    median, high = np.quantile(fitted, [0.5, 0.9], axis=0)
+    return np.logaddexp(*((judged - median) / np.maximum(high - median, 1e-3)).T)
 
 
 def _whitening(covariance: np.ndarray) -> np.ndarray:
