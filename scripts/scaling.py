@@ -10,10 +10,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from pixelcnn import files
-from pixelcnn.config import PUBLISHED_BPD
+from pixelcnn.lab import published
 
 _ROW = r"^\| `(\w+)` \|.*\| ([\d.]+e\d+) \| ([\d.]+) \|$"  # network, flags, FLOP, score
-_PUBLISHED = {"PixelCNN": 3.14, "Gated PixelCNN": 3.03, "PixelCNN++": PUBLISHED_BPD}
 
 
 def main() -> None:
@@ -28,7 +27,7 @@ def main() -> None:
     for name, marker in zip(dict.fromkeys(row[0] for row in rows), "so^", strict=True):
         points = [(float(flop), float(score)) for network, flop, score in rows if network == name]
         axes.plot(*zip(*points, strict=True), f"{marker}-", label=name)
-    for name, score in _PUBLISHED.items():
+    for name, score, _ in published.MODELS:
         axes.axhline(score, color="grey", linestyle="--", linewidth=0.8)
         axes.text(0.01, score, f"{name}, published: {score}", transform=axes.get_yaxis_transform(), va="bottom")
     axes.set(xscale="log", xlabel="training FLOP", ylabel="test bits/dim")

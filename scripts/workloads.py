@@ -97,7 +97,14 @@ def overhead(settings: Settings, folder: Path) -> dict[str, float]:
     work = train_step(settings)
     state = devices.replicate(TrainState.initial(job.update, job.network.draw_params(3, 0)))
     report = work()
-    line = {"step": 1, "train_bpd": 8.0, "grad_norm": 1.0, "images_per_second": 1.0, "skipped_steps": 0}
+    line = {
+        "step": 1,
+        "train_bpd": 8.0,
+        "grad_norm": 1.0,
+        "images_per_second": 1.0,
+        "seconds_left": 1.0,
+        "skipped_steps": 0,
+    }
 
     def exchange() -> object:
         controls = step.Controls.at(settings, 1, 1).for_devices(jax.device_count())

@@ -17,7 +17,7 @@ def run(scores, **settings):
     """`scores` are at steps 1, 2 and so on, of 3."""
     curves = {"test_bpd": Curve.of([*enumerate(scores, 1)]), "test_examples": Curve.of()}
     status = "finished" if len(scores) >= 3 else "unfinished"
-    return Run(str(settings), Settings(num_steps=3, **settings), RECORD, curves, status, len(scores), 0)
+    return Run(str(settings), None, Settings(num_steps=3, **settings), RECORD, curves, status, len(scores), 0, None)
 
 
 def comparisons(runs):

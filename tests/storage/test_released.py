@@ -108,7 +108,7 @@ def test_prepared_data_has_its_images_labels_names_and_hashes():
 def test_a_relative_or_lean_model_file_gives_the_same_scores_and_samples(release, name):
     model, recorded = pixelcnn.load(released(release) / f"{name}.safetensors"), EACH_RELEASE[release][name]
     assert model.sample(2, seed=5).tolist() == recorded["samples"]
-    np.testing.assert_allclose(model.bits_per_dim(np.uint8(recorded["samples"])), recorded["per_image"], rtol=1e-5)
+    np.testing.assert_allclose(model.bits_per_dim(np.array(recorded["samples"])), recorded["per_image"], rtol=1e-5)
 
 
 @pytest.mark.slow
