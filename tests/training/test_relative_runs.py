@@ -24,7 +24,8 @@ def test_no_pixel_sees_itself_or_a_later_one(model, shape):
     count, image = shape[0] * shape[1], smooth_images(1, shape).reshape(-1, 3)
     later = np.arange(count) >= np.arange(count + 1)[:, None]
     images = np.where(later[..., None], image ^ 128, image).reshape(-1, *shape)
-    outputs = jax.jit(model.network.apply)({"params": model.params}, images, np.zeros(count + 1, np.int32))
+    forward = jax.jit(model.network.apply)  # one at a time, since the last bit may depend on the place in a batch
+    outputs = np.array([forward({"params": model.params}, one[None], np.int32([0])) for one in images])
     moved = (outputs != outputs[-1]).any(axis=-1).reshape(count + 1, count)[:-1]
     assert not np.tril(moved).any()
     assert np.diagonal(moved, 1)[np.arange(1, count) % shape[1] > 0].all()  # each moves its right neighbour
