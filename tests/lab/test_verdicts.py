@@ -15,7 +15,7 @@ RECORD = {"data": {"hash": "same", "test_hash": "same"}}
 
 def run(scores, **settings):
     """`scores` are at steps 1, 2 and so on, of 3."""
-    curves = {"test_bpd": Curve.of([*enumerate(scores, 1)]), "test_examples": Curve.of()}
+    curves = {"test_bpd": Curve.of([*enumerate(scores, 1)]), "test_examples": Curve.of(), "train_bpd": Curve.of()}
     status = "finished" if len(scores) >= 3 else "unfinished"
     return Run(str(settings), None, Settings(num_steps=3, **settings), RECORD, curves, status, len(scores), 0, None)
 
