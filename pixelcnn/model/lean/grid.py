@@ -38,19 +38,15 @@ class Grid(abc.ABC):
         inside = ((self.row + d >= 0) & (self.column + r >= 0) & (self.column + r < self.columns) for d, r in steps)
         return [jnp.where(mask, y, outside) for mask, y in zip(inside, self._shifted(x, steps), strict=True)]
 
+    @abc.abstractmethod
     def running_mean(self, x: Array, step: Step) -> Array:
         """Over a pixel and all that lie `LEFT` of it or `ABOVE` it, with weights that fall by `DECAY`."""
-        count = (self.column if step == LEFT else self.row).astype(jnp.float32) + 1
-        return self._running_sum(x, step) * ((1 - DECAY) / -jnp.expm1(count * math.log(DECAY)))
 
     @abc.abstractmethod
     def each_pixel(self, x: Float[Array, "batch n"]) -> Float[Array, "n pixels"]: ...
 
     @abc.abstractmethod
     def _shifted(self, x: OfColours, steps: Sequence[Step]) -> list[Array]: ...
-
-    @abc.abstractmethod
-    def _running_sum(self, x: Array, step: Step) -> Array: ...
 
 
 class Whole(Grid):
@@ -65,18 +61,19 @@ class Whole(Grid):
     def each_pixel(self, x: Array) -> Array:
         return jnp.repeat(x.T, self.shape[1] * self.shape[2], axis=1)
 
+    def running_mean(self, x: Array, step: Step) -> Array:
+        places = np.arange(self.shape[2 if step == LEFT else 1])
+        weights = np.tril(DECAY ** np.abs(places[:, None] - places))
+        weights = (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
+        with in_float32("running_mean"):
+            lines = x.reshape(-1, *self.shape[1:])
+            return (lines @ weights.T if step == LEFT else jnp.einsum("ra,nac->nrc", weights, lines)).reshape(x.shape)
+
     def _shifted(self, x: OfColours, steps: Sequence[Step]) -> list[Array]:
         # Whatever comes from another row's end, or from another image, `around` then replaces.
         y = x(self.colours)
         lags = (np.clip(-down * self.shape[2] - right, 0, y.shape[-1]).item() for down, right in steps)
         return [lax.pad(y, jnp.float32(0), [(0, 0, 0)] * (y.ndim - 1) + [(lag, -lag, 0)]) for lag in lags]
-
-    def _running_sum(self, x: Array, step: Step) -> Array:
-        places = np.arange(self.shape[2 if step == LEFT else 1])
-        weights = np.tril(DECAY ** np.abs(places[:, None] - places)).astype(np.float32)
-        with in_float32("running_mean"):
-            lines = x.reshape(-1, *self.shape[1:])
-            return (lines @ weights.T if step == LEFT else jnp.einsum("ra,nac->nrc", weights, lines)).reshape(x.shape)
 
 
 class Wavefront(Grid):
@@ -109,14 +106,15 @@ class Wavefront(Grid):
     def each_pixel(self, x: Array) -> Array:
         return jnp.tile(x.T, (1, len(self.rows_of_lanes)))
 
+    def running_mean(self, x: Array, step: Step) -> Array:
+        total = [x]  # what is remembered is the sum itself, which is known by the time it is asked for
+        [before] = self.around(lambda _: total[0], [step])
+        total[0] = x + DECAY * before
+        count = (self.column if step == LEFT else self.row).astype(jnp.float32) + 1
+        return total[0] * ((1 - DECAY) / -jnp.expm1(count * math.log(DECAY)))
+
     def _shifted(self, x: OfColours, steps: Sequence[Step]) -> list[Array]:
         lags = [-SKEW * down - right for down, right in steps]
         past = [jnp.zeros_like(x(self.blank))] * max(lags) if self._memory is None else self._memory[len(self._looks)]
         self._looks.append((x, past))
         return [jnp.roll(past[lag - 1], -down * self.batch, -1) for lag, (down, _) in zip(lags, steps, strict=True)]
-
-    def _running_sum(self, x: Array, step: Step) -> Array:
-        total = [x]  # what is remembered is the sum itself, which is known by the time it is asked for
-        [before] = self.around(lambda _: total[0], [step])
-        total[0] = x + DECAY * before
-        return total[0]

@@ -46,7 +46,8 @@ class Head(nn.Module):
                 inputs = Dense(2 * hidden, self.arithmetic, name=f"expand_{c}")(y)
                 inputs += Dense(2 * hidden, self.arithmetic, use_bias=False, name=f"tell_{c}")(joined(told))
                 project = Dense(3 * count + _NEAREST, self.arithmetic, 0.1, use_bias=False, name=f"project_{c}")
-                change, pulls = jnp.split(project(gated(*jnp.split(inputs, 2))), [3 * count])
+                opened = gated(inputs[:hidden], inputs[hidden:])  # `split` would cost a GPU three more passes
+                change, pulls = jnp.split(project(opened), [3 * count])
                 mixture += change
                 middle += 0.25 * (couplings * jnp.stack(errors)).sum(axis=0)
                 middle += 0.1 * (pulls * (nearest[:, c] - centre[c])).sum(axis=0)
