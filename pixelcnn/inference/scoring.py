@@ -16,6 +16,9 @@ from pixelcnn.inference import tiles
 from pixelcnn.model.network import Network
 from pixelcnn.parallel import devices
 
+_MOST_IMAGES = 64  # on a device at once
+_CPU_PIXELS = 8192  # at once; the activations of many more leave the cache, which halves the speed
+
 
 @dataclasses.dataclass(frozen=True)
 class Scores:
@@ -55,7 +58,10 @@ def log_prob(network: Network, params: Any, images: jax.Array, labels: jax.Array
 
 
 def per_device(network: Network, split: Split, batch_size: int | None = None) -> int:
-    return devices.per_device_batch(len(split), batch_size, network.memory(split.shape).scoring, 64)
+    most = _MOST_IMAGES
+    if jax.default_backend() == "cpu":
+        most = min(most, math.ceil(_CPU_PIXELS / math.prod(split.shape[:2])))
+    return devices.per_device_batch(len(split), batch_size, network.memory(split.shape).scoring, most)
 
 
 def batches(

@@ -5,8 +5,11 @@ import pytest
 from hypothesis import strategies as st
 
 import pixelcnn
-from pixelcnn.inference import tiles
+from pixelcnn.config import Settings
+from pixelcnn.data.split import Split
+from pixelcnn.inference import scoring, tiles
 from pixelcnn.model import PixelCNN
+from pixelcnn.model.network import build_network
 from tests.support import save_folder, smooth_images
 
 
@@ -48,3 +51,11 @@ def test_a_tiled_image_scores_as_the_whole_one_and_the_output_says_that_it_was_t
     np.testing.assert_allclose(np.load(tmp_path / "x.npy"), whole, atol=1e-2)
     assert "1 of them in tiles of 64x64" in cli(*flags).out
     cli(*flags[:-1], "--tile=8").assert_refused("tile", "64")
+
+
+@pytest.mark.parametrize(("side", "expected"), [(8, 64), (32, 8), (48, 4), (128, 1)])
+def test_a_cpu_scores_a_few_thousand_pixels_at_a_time_unless_told_otherwise(side, expected):
+    network, images = build_network(Settings(network="lean", n_resnet=1, n_feature=8), 0), 64 * jax.local_device_count()
+    split = Split.of(np.zeros((images, side, side, 3), np.uint8))
+    assert scoring.per_device(network, split) == expected
+    assert scoring.per_device(network, split, batch_size=images) == 64
