@@ -42,7 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from pixelcnn import console
     from pixelcnn.lab.detection import analysis
+    from pixelcnn.lab.detection.calibration import Calibration
 
     saved = _settle_choices(arguments)
     about = _describe_models(arguments)
@@ -58,13 +60,14 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.reference:
         models["reference"] = load(arguments.reference, precision=arguments.precision)
     if saved:
-        saved.require_models(_fingerprints(models), models["bpd"].precision, arguments.calibration)
+        saved.require_models(models, arguments.calibration)
     usual = saved.inside if saved else measure(cast("Split", inside), models, arguments.batch_size)
     other = measure(outside, models, arguments.batch_size) if outside else usual[:0]
     found = analysis.Detection.of(usual, other, arguments.score, arguments.false_alarm_rate)
     findings = Findings(found, inside, outside)
     if arguments.save_calibration:
-        _save_calibration(arguments, findings, models)
+        Calibration.of(findings, models, arguments.image_size).write(arguments.save_calibration)
+        console.say(f"The calibration is {arguments.save_calibration}")
     _show(arguments, findings, models["bpd"])
 
 
@@ -134,32 +137,6 @@ def _sets(
         paths.name_files(arguments, arguments.heatmaps, outside)
         paths.warn_if_inside(arguments.heatmaps, arguments.inside, arguments.outside)
     return inside, outside
-
-
-def _fingerprints(models: dict[str, "TrainedModel"]) -> dict[str, str]:
-    return {name: model.fingerprint for name, model in models.items()}
-
-
-def _save_calibration(arguments: argparse.Namespace, findings: "Findings", models: dict[str, "TrainedModel"]) -> None:
-    from pixelcnn import console
-    from pixelcnn.lab.detection.calibration import Calibration
-
-    found = findings.detection
-    if not found.can_flag:
-        raise UserError(f"there is no threshold to save: {findings.shortage()}")
-    assert findings.inside
-    Calibration(
-        models=_fingerprints(models),
-        precision=models["bpd"].precision,
-        image_size=arguments.image_size,
-        sizes=sorted({(rows, columns) for rows, columns in findings.inside.each_size().tolist()}),
-        score=found.chosen,
-        false_alarm_rate=found.false_alarms,
-        threshold=found.threshold,
-        keys=found.inside.keys.tolist(),
-        costs={name: column.tolist() for name, column in found.inside.costs.items()},
-    ).write(arguments.save_calibration)
-    console.say(f"The calibration is {arguments.save_calibration}")
 
 
 def _show(arguments: argparse.Namespace, findings: "Findings", model: "TrainedModel") -> None:

@@ -18,16 +18,13 @@ def run(arguments: argparse.Namespace) -> None:
 
     from pixelcnn.lab import published, runs, status
 
-    found, unstarted = runs.find(arguments.runs, "validation_bpd")
+    found, notes = runs.find(arguments.runs, "validation_bpd")
     others = runs.find([arguments.against], "test_bpd")[0] if arguments.against else []
     if len(others) > 1:
         raise UserError(f"--against takes one run, and {arguments.against} holds {len(others)}")
     with concurrent.futures.ThreadPoolExecutor(runs.READERS) as threads:
         rows = [*threads.map(lambda one: status.of(one, *others), found)]
-    points, notes = (
-        published.points(found),
-        [f"{name} has not begun training: see its train.log." for name in unstarted],
-    )
+    points = published.points(found)
     if arguments.json:
         flags.print_json({"runs": rows, "published": points, "notes": notes})
         return

@@ -15,7 +15,7 @@ from pixelcnn.codec import container, network, tiles
 from pixelcnn.errors import UserError
 from pixelcnn.storage.models import open_model
 
-_MOST_THREADS = 8  # each takes about 50 MiB
+_MOST_THREADS = 8  # each takes about 20 MiB
 Advance = Callable[[int], None]
 """Is told of each tile's pixels, for a progress bar."""
 

@@ -159,7 +159,7 @@ class Run:
 
 
 def find(paths: Iterable[str], metric: str) -> tuple[list[Run], list[str]]:
-    """Every run in or below the paths, each once; and the names of a sweep's runs that failed to start."""
+    """Every run in or below the paths, each once; and a note on each of a sweep's runs that failed to start."""
     found: dict[str, tuple[RunDirectory, bool]] = {}
     with concurrent.futures.ThreadPoolExecutor(READERS) as threads:
         for path in paths:
@@ -174,8 +174,9 @@ def find(paths: Iterable[str], metric: str) -> tuple[list[Run], list[str]]:
         shared = len(os.path.commonprefix([name[:-1] for name in parts]))  # noqa: RUF071 (lists of parts)
         named = {"/".join(name[shared:]): x for x, name in zip(found.values(), parts, strict=True)}
         begun = [name for name, (_, has_begun) in named.items() if has_begun]
+        unstarted = [name for name, (_, has_begun) in named.items() if not has_begun]
         runs = threads.map(lambda name: Run.read(named[name][0], name, metric), begun)
-        return [*runs], [name for name, (_, has_begun) in named.items() if not has_begun]
+        return [*runs], [f"{name} never began training: see its train.log." for name in unstarted]
 
 
 def _search(root: epath.Path, threads: concurrent.futures.Executor) -> list[tuple[RunDirectory, bool]]:

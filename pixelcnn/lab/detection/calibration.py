@@ -2,7 +2,8 @@
 
 import json
 import math
-from typing import Annotated
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import numpy as np
@@ -12,6 +13,10 @@ from pixelcnn.data.split import Split
 from pixelcnn.errors import UserError, require_format
 from pixelcnn.lab.detection import LOOKS, MEANINGS
 from pixelcnn.lab.detection.analysis import LEAST_INSIDE, Detection, Measured
+from pixelcnn.lab.detection.output import Findings
+
+if TYPE_CHECKING:
+    from pixelcnn.inference.trained import TrainedModel
 
 FORMAT_VERSION = 1
 MAX_IMAGES = 50_000  # which keeps the file within the limit for JSON
@@ -31,6 +36,24 @@ class Calibration(msgspec.Struct):
     threshold: _Cost
     keys: Annotated[list[str], msgspec.Meta(min_length=LEAST_INSIDE)]
     costs: dict[str, list[_Cost]]
+
+    @classmethod
+    def of(cls, findings: Findings, models: Mapping[str, "TrainedModel"], image_size: int | None) -> "Calibration":
+        found = findings.detection
+        if not found.can_flag:
+            raise UserError(f"there is no threshold to save: {findings.shortage()}")
+        assert findings.inside
+        return cls(
+            models={name: model.fingerprint for name, model in models.items()},
+            precision=models["bpd"].precision,
+            image_size=image_size,
+            sizes=sorted({(rows, columns) for rows, columns in findings.inside.each_size().tolist()}),
+            score=found.chosen,
+            false_alarm_rate=found.false_alarms,
+            threshold=found.threshold,
+            keys=found.inside.keys.tolist(),
+            costs={name: column.tolist() for name, column in found.inside.costs.items()},
+        )
 
     @classmethod
     def read(cls, path: str) -> "Calibration":
@@ -72,9 +95,9 @@ class Calibration(msgspec.Struct):
                     f"and {images.name(position)} is {columns}x{rows}"
                 )
 
-    def require_models(self, models: dict[str, str], precision: str, path: str) -> None:
-        if models != self.models:
-            which = "model" if models["bpd"] != self.models.get("bpd") else "--reference"
+    def require_models(self, models: Mapping[str, "TrainedModel"], path: str) -> None:
+        if {name: model.fingerprint for name, model in models.items()} != self.models:
+            which = "model" if models["bpd"].fingerprint != self.models.get("bpd") else "--reference"
             raise UserError(f"{path} was made with another {which}: use that one, or calibrate again")
-        if precision != self.precision:
+        if (precision := models["bpd"].precision) != self.precision:
             raise UserError(f"{path} was made with --precision={self.precision}, and not {precision}")

@@ -36,7 +36,7 @@ def analyse(runs: Sequence[Run], unstarted: Sequence[str], metric: str, baseline
         notes.append(
             "Some runs were tested on different data, or at different n_bits. Those are not compared with each other."
         )
-    notes += [f"{name} never began training: see its train.log." for name in unstarted]
+    notes += unstarted
 
     comparisons = []
     for group, base in pair_with_baselines(groups, baseline):
