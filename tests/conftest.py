@@ -5,6 +5,7 @@ The suite runs on two virtual CPU devices. With PIXELCNN_TEST_ACCELERATOR=1 it r
 
 import atexit
 import importlib.metadata
+import itertools
 import os
 import shutil
 import signal
@@ -54,6 +55,7 @@ from pixelcnn.cli import main
 from tests import support
 
 ON_ACCELERATOR = bool(os.environ.get("PIXELCNN_TEST_ACCELERATOR"))
+_TESTS_RUN = itertools.count(1)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -66,6 +68,12 @@ def pytest_xdist_auto_num_workers():
 def pytest_runtest_setup(item):
     if ON_ACCELERATOR and (item.get_closest_marker("two_cpus") or "paired" in item.fixturenames):
         pytest.skip("it needs the two virtual CPU devices")
+
+
+def pytest_runtest_logfinish():
+    """With jax 0.12 a compiled program holds hundreds of memory maps, and Linux allows a process 65,530."""
+    if next(_TESTS_RUN) % 200 == 0:
+        jax.clear_caches()
 
 
 @pytest.fixture(scope="session")

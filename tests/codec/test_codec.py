@@ -15,7 +15,7 @@ import pixelcnn
 from pixelcnn.codec import container, fixed
 from pixelcnn.storage import model_file, models, trees
 from tests.codec import reference_decoder
-from tests.support import random_params, save_folder, smooth_images, succeed
+from tests.support import finish, random_params, save_folder, smooth_images, start, succeed
 
 PHOTO = skimage.data.astronaut()[100:, 200:]
 MODEL = models.locate("photos-lean")
@@ -150,6 +150,15 @@ def test_a_change_behind_a_right_checksum_never_gives_a_wrong_picture(at, conten
 def test_an_absurd_header_is_refused_by_name_with_no_output(at, new, words, content, cli, tmp_path):
     (tmp_path / "a.pxc").write_bytes(resealed(content[:at] + new + content[at + len(new) :]))
     cli("decompress", tmp_path / "a.pxc", tmp_path / "a.png").assert_refused("a.pxc", words)
+    assert not (tmp_path / "a.png").exists()
+
+
+@pytest.mark.parametrize("side", [10_000, 65_535])
+def test_a_header_that_claims_a_huge_picture_is_refused_in_less_memory_than_its_pixels(side, content, tmp_path):
+    (tmp_path / "a.pxc").write_bytes(resealed(content[:5] + struct.pack("<HH", side, side) + content[9:]))
+    capped = "import resource as r; r.setrlimit(r.RLIMIT_DATA, (2**28,) * 2); from pixelcnn.cli import main; main()"
+    options = {"program": ("-c", capped), "env": {"OPENBLAS_NUM_THREADS": "1"}, "cwd": tmp_path}
+    finish(start("decompress", "a.pxc", "a.png", **options)).assert_refused("a.pxc is damaged", "its header")
     assert not (tmp_path / "a.png").exists()
 
 
