@@ -2,7 +2,7 @@
 
     python train.py --config=lean_gpu
 
-It is the relative U-Net, and not the lean network. docs/learning.md says why, and predicts its score.
+docs/learning.md gives the reasons for its settings, and predicts its score.
 """
 
 from pixelcnn.config import ConfigDict, default_config
@@ -10,23 +10,24 @@ from pixelcnn.config import ConfigDict, default_config
 
 def get_config() -> ConfigDict:
     return default_config(
-        prediction="relative",
-        n_resnet=4,
-        n_feature=128,
+        network="lean",
+        n_resnet=12,
+        n_feature=512,
+        coarse_levels=2,
         dropout_rate=0.3,
         precision="mixed",
         batch_size=128,
-        num_steps=19500,
+        num_steps=7200,
         optimizer="muon_all",
-        learning_rate=0.003,
-        weight_decay=0.2,
+        learning_rate=0.004,
+        weight_decay=0.25,
         schedule="linear",
         warmup_steps=200,
         beta1=0.9,
         beta2=0.99,
         clip_norm=1.0,
-        polyak_decay=0.999,
-        eval_every_steps=3900,
-        checkpoint_every_steps=3900,
+        polyak_decay=0.0,
+        eval_every_steps=3600,
+        checkpoint_every_steps=1800,
         sample_every_steps=0,
     )

@@ -29,6 +29,7 @@ NETWORK = (
     "n_resolutions",
     "extra_layer",
     "prediction",
+    "coarse_levels",
     "n_bits",
 )
 ARCHITECTURE = ("network", *NETWORK, "class_conditional")
@@ -87,6 +88,7 @@ class Settings:
     prediction: str = _defining(
         "direct", "see and predict pixels as they are, or relative to their neighbours", choices=("direct", "relative")
     )
+    coarse_levels: int = _defining(0, "the lean network's levels of half the size each", low=0, high=3)
     n_bits: int = _defining(8, "bits of each colour; deeper data loses its low bits", low=1, high=16)
     class_conditional: bool = _defining(False, "give the model each image's label")
     precision: str = _defining("fp32", "the convolutions' arithmetic", choices=(*PRECISIONS, "highest"))

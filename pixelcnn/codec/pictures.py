@@ -15,6 +15,7 @@ from pixelcnn.codec import container, network, tiles
 from pixelcnn.errors import UserError
 from pixelcnn.storage.models import open_model
 
+_SETTINGS = {"network": "lean", "coarse_levels": 0, "class_conditional": False, "n_bits": 8}
 _MOST_THREADS = 8  # each takes about 20 MiB
 Advance = Callable[[int], None]
 """Is told of each tile's pixels, for a progress bar."""
@@ -26,7 +27,7 @@ class Codec:
     def __init__(self, name: files.PathLike) -> None:
         model = open_model(name)
         settings, self._name, self._channels = model.settings, name, model.image_shape[2]
-        for setting, wanted in {"network": "lean", "class_conditional": False, "n_bits": 8}.items():
+        for setting, wanted in _SETTINGS.items():
             if (found := getattr(settings, setting)) != wanted:
                 raise UserError(f"compression needs a model with {setting}={wanted}, and {name} has {found}")
         self._fingerprint = bytes.fromhex(model.fingerprint())[:8]

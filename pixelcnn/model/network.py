@@ -24,6 +24,9 @@ Params = dict[str, Any]
 Choose = Callable[[Array, Array, Array], tuple[Array, Any]]
 """For a sampler. Given a pixel's outputs (batch, outputs), row and column: its value, and anything to record."""
 
+UNET_SETTINGS = ("variant", "shortcuts", "n_resolutions", "extra_layer", "prediction", "init_batch_size")
+LEAN_SETTINGS = ("coarse_levels",)
+
 
 class Given(NamedTuple):
     """What a network is told besides the images."""
@@ -44,7 +47,7 @@ class Traits(NamedTuple):
     """What others need to know of a network without running it."""
 
     # The settings that mean nothing to it, and so must stay at their defaults.
-    unused: tuple[str, ...] = ("variant", "shortcuts", "n_resolutions", "extra_layer", "prediction", "init_batch_size")
+    unused: tuple[str, ...] = (*UNET_SETTINGS, *LEAN_SETTINGS)
     groups: tuple[str, ...] = ("pixels", "stem", "body", "head")  # the parts of it that `Policy.only` can name
     reach: int = 32  # the context that a tile of a large image needs, above and to each side
     stride: int = 1  # after how many rows or columns its treatment of pixels repeats
@@ -73,6 +76,7 @@ class Network(nn.Module):
     extra_layer: str | None = None
     prediction: str = "direct"
     n_bits: int = 8
+    coarse_levels: int = 0
     # What the names above stood for. Programs are cached by network, so a part that is registered anew compiles anew.
     parts: tuple[tuple[str, Any], ...] = ()
 

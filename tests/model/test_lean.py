@@ -23,6 +23,7 @@ from tests.support import TINY, assert_same_run, log_of, random_params, smooth_i
 SETTINGS = {name: x for name, x in TINY.items() if name not in ("n_resolutions", "init_batch_size")}
 SETTINGS |= {"network": "lean", "n_resnet": 2, "n_feature": 8, "n_logistic_mix": 4, "dropout_rate": 0.1}
 SETTINGS |= {"class_conditional": True, "optimizer": "muon_all", "weight_decay": 0.1, "learning_rate": 0.03}
+SETTINGS |= {"coarse_levels": 2}  # which only adds layers, so the checks cover the network without them
 SMALL = Lean(n_resnet=2, n_feature=8, n_logistic_mix=4)
 
 
@@ -53,6 +54,10 @@ def test_a_setting_that_it_has_no_use_for_is_refused_by_name(setting, cli, tmp_p
     cli("train", "--network=lean", f"--{setting}", f"--workdir={tmp_path}").assert_refused(setting.partition("=")[0])
 
 
+def test_the_u_net_refuses_coarse_levels(cli, tmp_path):
+    cli("train", "--coarse_levels=1", f"--workdir={tmp_path}").assert_refused("no use for coarse_levels")
+
+
 def test_a_sweep_refuses_such_a_setting_before_any_run(cli, tmp_path):
     cli("sweep", "--config=sprint", "--vary=network=unet,lean", f"--workdir={tmp_path}").assert_refused("no use for")
     assert not list(tmp_path.iterdir())
@@ -64,6 +69,17 @@ def test_a_running_mean_is_the_weighted_mean_of_the_pixels_so_far():
     along, down = (whole.running_mean(whole.colours, one).reshape(2, 3, 5) for one in (grid.LEFT, grid.ABOVE))
     assert along[1, 2, 3] == pytest.approx(np.average(images[1, 2, :4, 0], weights=weights[1:]), rel=1e-5)
     assert down[1, 1, 4] == pytest.approx(np.average(images[1, :2, 4, 0], weights=weights[3:]), rel=1e-5)
+
+
+def test_a_cell_reads_its_first_pixel_and_gives_each_of_its_pixels_a_part():
+    images = smooth_images(2, (3, 5, 1))
+    whole = grid.Whole(images)
+    first = whole.first_in_cells(whole.colours)
+    np.testing.assert_array_equal(first.reshape(2, 2, 3), images[:, ::2, ::2, 0])
+    row, column = np.indices((3, 5))
+    expected = images[:, row // 2 * 2, column // 2 * 2, 0] + 1000 * (2 * (row % 2) + column % 2)
+    found = whole.from_cells(first + 1000 * np.arange(4)[:, None, None])
+    np.testing.assert_array_equal(found.reshape(2, 3, 5), expected)
 
 
 @pytest.mark.parametrize("name", ARITHMETICS)
@@ -81,6 +97,8 @@ def test_a_layers_three_products_are_in_the_named_arithmetic(name):
     ("shape", "options"),
     [
         ((7, 8, 3), {"n_classes": 3}),
+        pytest.param((11, 13, 3), {"coarse_levels": 2}, marks=pytest.mark.slow),
+        pytest.param((18, 4, 1), {"coarse_levels": 3, "n_resnet": 1}, marks=pytest.mark.slow),
         pytest.param((2, 13, 1), {"n_bits": 3}, marks=pytest.mark.slow),
         pytest.param((5, 1, 3), {"n_resnet": 1, "n_feature": 3, "n_logistic_mix": 1}, marks=pytest.mark.slow),
     ],
@@ -178,7 +196,8 @@ class TestTrained:
 @pytest.mark.slow
 @pytest.mark.parametrize(("platform", "precision"), [*(("gpu", name) for name in ARITHMETICS), ("tpu", "mixed")])
 def test_every_precision_reaches_every_product(platform, precision):
-    network, policy = SMALL.clone(precision=Policy(precision, platform)), Policy(precision, platform)
+    policy = Policy(precision, platform)
+    network = SMALL.clone(precision=policy, coarse_levels=1)
     batch = step.Batch(smooth_images(2)[None], None, np.int32([[0, 1]]))
     with jax.enable_x64(True):
         function = jax.jit(lambda p: step.loss_and_gradient(network, p, batch, np.int32(0), np.int32(1)))
@@ -188,6 +207,6 @@ def test_every_precision_reaches_every_product(platform, precision):
 
 
 def test_muon_and_weight_decay_reach_every_kernel_and_nothing_else():
-    network = SMALL.clone(n_classes=2)
+    network = SMALL.clone(n_classes=2, coarse_levels=2)
     chosen = jax.tree.leaves_with_path(Update.of(Settings(), network).is_matrix(params_of(network)))
     assert [path for path, is_chosen in chosen if is_chosen != (path[-1].key == "kernel")] == []

@@ -104,7 +104,9 @@ def test_prepared_data_has_its_images_labels_names_and_hashes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("release", "name"), [("1.1", "grey"), ("1.1", "colour"), ("1.2", "grey"), ("1.2", "colour")])
+@pytest.mark.parametrize(
+    ("release", "name"), [("1.1", "grey"), ("1.1", "colour"), ("1.2", "grey"), ("1.2", "colour"), ("1.2", "coarse")]
+)
 def test_a_relative_or_lean_model_file_gives_the_same_scores_and_samples(release, name):
     model, recorded = pixelcnn.load(released(release) / f"{name}.safetensors"), EACH_RELEASE[release][name]
     assert model.sample(2, seed=5).tolist() == recorded["samples"]

@@ -10,12 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pixelcnn.model.distribution import Distribution, random_words
+from pixelcnn.model.distribution import Distribution
 from pixelcnn.model.lean import features
-from pixelcnn.model.lean.grid import SKEW, Grid, Wavefront, Whole
+from pixelcnn.model.lean.coarse import Coarse
+from pixelcnn.model.lean.grid import SKEW, Grid, Whole
 from pixelcnn.model.lean.head import ChainedMixture, Head
-from pixelcnn.model.lean.layers import EXPANSION, Block, Dense, Feedback, normalized
-from pixelcnn.model.network import Axes, Choose, Given, Network, Params, Traits
+from pixelcnn.model.lean.layers import Block, Dense, Dropout, Feedback, normalized
+from pixelcnn.model.lean.wavefront import Wavefront
+from pixelcnn.model.network import UNET_SETTINGS, Axes, Choose, Given, Network, Params, Traits
 
 
 class Lean(Network):
@@ -33,21 +35,15 @@ class Lean(Network):
         if given.one_hot is not None:
             table = self.param("class_bias", nn.initializers.zeros, (self.n_classes, self.n_feature), jnp.float32)
             x += grid.each_pixel((given.one_hot[..., None] * table).sum(axis=1))
+        dropout = Dropout(given.dropout_keys, self.dropout_rate)
         for i in range(self.n_resnet):
+            if i == self.n_resnet // 2 and self.coarse_levels:
+                x = Coarse(body, self.coarse_levels, name="coarse")(x, grid, dropout.part(self.n_resnet))
             if i == 2 * self.n_resnet // 3:
                 x, guess = Feedback(policy.arithmetic("head"), body, name="feedback")(x, grid, near)
-            x = Block(body, i, name=f"block_{i}")(x, grid, self._dropout(given.dropout_keys, i, x.shape[-1]))
+            x = Block(body, i, name=f"block_{i}")(x, grid, dropout.part(i))
         head, y = Head(self.n_logistic_mix, policy.arithmetic("head"), name="head"), normalized(x)
         return lambda colours: head(y, near, guess, colours)
-
-    def _dropout(self, keys: Array | None, block: int, pixels: int) -> Array | None:
-        """What a block's hidden layer is multiplied by."""
-        if keys is None or not self.dropout_rate:
-            return None
-        keys = jax.vmap(jax.random.fold_in, (0, None))(keys, block)
-        words = random_words(keys, (EXPANSION * self.n_feature, pixels // len(keys))).swapaxes(0, 1)
-        survives = words.reshape(-1, pixels) >= jnp.uint32(int(self.dropout_rate * 2**32))
-        return survives * jnp.float32(1 / (1 - self.dropout_rate))
 
     @property
     def output_distribution(self) -> Distribution:
@@ -55,8 +51,14 @@ class Lean(Network):
 
     @property
     def traits(self) -> Traits:
-        unused = *Traits().unused, "distribution"
-        return Traits(unused=unused, must_see=((-1, 1),), takes_padding=True, has_cache=True, decodes_on_one_core=True)
+        return Traits(
+            unused=(*UNET_SETTINGS, "distribution"),
+            stride=2**self.coarse_levels,
+            must_see=((-1, 1),),
+            takes_padding=True,
+            has_cache=True,
+            decodes_on_one_core=True,
+        )
 
     def matrix_axes(self, path: tuple[str, ...], ndim: int) -> Axes | None:
         return Axes(inputs=(1,), outputs=(0,)) if path[-1] == "kernel" else None

@@ -1,11 +1,10 @@
-"""The pixels that the lean network runs on at once: all of them, or one wavefront.
+"""The pixels that the lean network runs on at once: all of them, or one `wavefront`.
 
 Every array here has its pixels along the last axis, where a CPU vectorises best. Only the methods of `Grid` look beyond
 a pixel, so the same layers serve both.
 """
 
 import abc
-import math
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
@@ -25,6 +24,7 @@ OfColours = Callable[[Colours], Array]
 
 LEFT, ABOVE = (0, -1), (-1, 0)
 SKEW = 3  # all pixels with the same column + SKEW * row can be drawn together
+CELL = ((0, 0), (0, 1), (1, 0), (1, 1))  # the rows and columns of its pixels
 DECAY = 0.95  # of a running mean, for each pixel
 
 
@@ -46,6 +46,17 @@ class Grid(abc.ABC):
     def each_pixel(self, x: Float[Array, "batch n"]) -> Float[Array, "n pixels"]: ...
 
     @abc.abstractmethod
+    def cells(self) -> "Grid":
+        """The grid of half the size. Odd lengths are rounded up."""
+
+    @abc.abstractmethod
+    def first_in_cells(self, x: Float[Array, "n pixels"]) -> Float[Array, "n cells"]: ...
+
+    @abc.abstractmethod
+    def from_cells(self, x: Float[Array, "4 n cells"]) -> Float[Array, "n pixels"]:
+        """Each pixel gets what its cell has for its place in `CELL`."""
+
+    @abc.abstractmethod
     def _shifted(self, x: OfColours, steps: Sequence[Step]) -> list[Array]: ...
 
 
@@ -54,6 +65,7 @@ class Whole(Grid):
 
     def __init__(self, images: Array, widths: Array | None = None) -> None:
         *self.shape, channels = images.shape
+        self._images, self._widths = images, widths
         self.colours = images.reshape(-1, channels).T.astype(jnp.float32)
         _, self.row, self.column = jnp.indices(self.shape, jnp.int32).reshape(3, -1)
         self.columns = self.shape[2] if widths is None else self.each_pixel(widths.reshape(-1, 1))[0]
@@ -69,52 +81,21 @@ class Whole(Grid):
             lines = x.reshape(-1, *self.shape[1:])
             return (lines @ weights.T if step == LEFT else jnp.einsum("ra,nac->nrc", weights, lines)).reshape(x.shape)
 
+    def cells(self) -> "Whole":
+        return Whole(self._images[:, ::2, ::2], None if self._widths is None else (self._widths + 1) // 2)
+
+    def first_in_cells(self, x: Array) -> Array:
+        images = x.reshape(-1, *self.shape[1:])
+        return lax.slice(images, (0, 0, 0), images.shape, (1, 2, 2)).reshape(len(x), -1)
+
+    def from_cells(self, x: Array) -> Array:
+        _, rows, columns = self.shape
+        high, wide = (rows + 1) // 2, (columns + 1) // 2
+        images = x.reshape(2, 2, -1, high, wide).transpose(2, 3, 0, 4, 1).reshape(-1, 2 * high, 2 * wide)
+        return images[:, :rows, :columns].reshape(x.shape[1], -1)
+
     def _shifted(self, x: OfColours, steps: Sequence[Step]) -> list[Array]:
         # Whatever comes from another row's end, or from another image, `around` then replaces.
         y = x(self.colours)
         lags = (np.clip(-down * self.shape[2] - right, 0, y.shape[-1]).item() for down, right in steps)
         return [lax.pad(y, jnp.float32(0), [(0, 0, 0)] * (y.ndim - 1) + [(lag, -lag, 0)]) for lag in lags]
-
-
-class Wavefront(Grid):
-    """The pixels with column + SKEW * row == time. Each lane works along a row, and then takes the next that is free.
-
-    `memory` has, for each look at other pixels in the order of the calls, what the last few wavefronts held.
-    """
-
-    def __init__(self, shape: tuple[int, ...], time: Array, memory: list[list[Array]] | None) -> None:
-        self.batch, rows, self.columns, channels = shape
-        period = math.ceil(self.columns / SKEW)
-        lane = jnp.arange(min(period, rows), dtype=jnp.int32)
-        turn, column = jnp.divmod(time - SKEW * lane, SKEW * period)
-        # A lane that is outside the image repeats its nearest pixel. Nothing reads what it computes.
-        self.rows_of_lanes = jnp.clip(lane + period * turn, 0, rows - 1)
-        self.columns_of_lanes = jnp.minimum(column, self.columns - 1)
-        self.row, self.column = (jnp.repeat(x, self.batch) for x in (self.rows_of_lanes, self.columns_of_lanes))
-        self.blank = jnp.zeros((channels, len(self.row)), jnp.float32)
-        self._memory, self._looks = memory, list[tuple[OfColours, list[Array]]]()
-
-    @staticmethod
-    def arrange(by_time: Array, rows: int, columns: int) -> Array:
-        """From (time, lanes, ...) to (rows, columns, ...)."""
-        row, column = np.indices((rows, columns), np.int32)
-        return by_time[column + SKEW * row, row % by_time.shape[1]]
-
-    def next_memory(self, colours: Colours) -> list[list[Array]]:
-        return [[x(colours), *past[:-1]] for x, past in self._looks]
-
-    def each_pixel(self, x: Array) -> Array:
-        return jnp.tile(x.T, (1, len(self.rows_of_lanes)))
-
-    def running_mean(self, x: Array, step: Step) -> Array:
-        total = [x]  # what is remembered is the sum itself, which is known by the time it is asked for
-        [before] = self.around(lambda _: total[0], [step])
-        total[0] = x + DECAY * before
-        count = (self.column if step == LEFT else self.row).astype(jnp.float32) + 1
-        return total[0] * ((1 - DECAY) / -jnp.expm1(count * math.log(DECAY)))
-
-    def _shifted(self, x: OfColours, steps: Sequence[Step]) -> list[Array]:
-        lags = [-SKEW * down - right for down, right in steps]
-        past = [jnp.zeros_like(x(self.blank))] * max(lags) if self._memory is None else self._memory[len(self._looks)]
-        self._looks.append((x, past))
-        return [jnp.roll(past[lag - 1], -down * self.batch, -1) for lag, (down, _) in zip(lags, steps, strict=True)]

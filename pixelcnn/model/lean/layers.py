@@ -2,18 +2,20 @@
 
 import functools
 import math
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Float, Key
 
+from pixelcnn.model.distribution import random_words
 from pixelcnn.model.lean.features import NEIGHBOURS, Neighbourhood, Planes, joined, log_size, soft_clip
 from pixelcnn.model.lean.grid import ABOVE, LEFT, Colours, Grid
 from pixelcnn.model.precision import Arithmetic, Operand
 
-EXPANSION = 2  # a block's hidden width over the stream's
+_EXPANSION = 2  # a block's hidden width over the stream's
 _TAPS = NEIGHBOURS[:4]
 
 
@@ -64,14 +66,34 @@ def gated(opening: Array, value: Array) -> Array:
     return jnp.where(opening > 0, opening * value, jnp.float32(0))
 
 
+class Dropout(NamedTuple):
+    """An image's masks depend on its own key alone. Outside training there are no keys."""
+
+    keys: Key[Array, " batch"] | None
+    rate: float
+
+    def part(self, number: int) -> "Dropout":
+        """With keys of its own."""
+        if self.keys is None:
+            return self
+        return Dropout(jax.vmap(jax.random.fold_in, (0, None))(self.keys, number), self.rate)
+
+    def __call__(self, x: Array) -> Array:
+        if self.keys is None or not self.rate:
+            return x
+        words = random_words(self.keys, (len(x), x.shape[1] // len(self.keys))).swapaxes(0, 1)
+        survives = words.reshape(x.shape) >= jnp.uint32(int(self.rate * 2**32))
+        return x * (survives * jnp.float32(1 / (1 - self.rate)))
+
+
 class Block(nn.Module):
-    """A gated residual block, whose gates see four neighbours. `number` counts the blocks from 0."""
+    """A gated residual block, whose gates see four neighbours. `number` counts from 0, which has no running means."""
 
     arithmetic: Arithmetic
     number: int
 
     @nn.compact
-    def __call__(self, x: Array, grid: Grid, dropout: Array | None) -> Array:
+    def __call__(self, x: Array, grid: Grid, dropout: Dropout) -> Array:
         dense, width = functools.partial(Dense, arithmetic=self.arithmetic), len(x)
         if self.number and (share := width // 4):
             # Running means tell a pixel of the image's noise and colour, at almost no cost.
@@ -84,9 +106,8 @@ class Block(nn.Module):
         taps = self.param("taps", _first_taps, width)[..., None]
         others = zip(taps[:-1], grid.around(lambda _: y, _TAPS), strict=True)
         around = sum((tap * other for tap, other in others), taps[-1] * y)
-        hidden = gated(dense(EXPANSION * width, name="gate")(around), dense(EXPANSION * width, name="value")(y))
-        hidden = hidden if dropout is None else hidden * dropout
-        return x + dense(width, scale=0.3, use_bias=False, name="project")(hidden)
+        hidden = gated(dense(_EXPANSION * width, name="gate")(around), dense(_EXPANSION * width, name="value")(y))
+        return x + dense(width, scale=0.3, use_bias=False, name="project")(dropout(hidden))
 
 
 def _first_taps(key: Array, width: int) -> Float[Array, "5 width"]:

@@ -16,7 +16,7 @@ from jax import Array
 
 from pixelcnn import config, console, registry
 from pixelcnn.model import cost, variants
-from pixelcnn.model.network import Axes, Choose, Given, Network, Params, Traits, parameter_shapes
+from pixelcnn.model.network import LEAN_SETTINGS, Axes, Choose, Given, Network, Params, Traits, parameter_shapes
 from pixelcnn.model.precision import in_float32
 from pixelcnn.model.unet import decoding, weights
 from pixelcnn.model.unet.blocks import RESOLUTIONS, Activations, Head, Level, Spec, Stem
@@ -65,7 +65,7 @@ class PixelCNN(Network):
     def traits(self) -> Traits:
         extra = self.extra_layer and registry.get("extra_layer", self.extra_layer)
         return Traits(
-            unused=(),
+            unused=LEAN_SETTINGS,
             groups=("pixels", "stem", *RESOLUTIONS[: self.n_resolutions], "head"),
             reach=16 if self.n_resolutions == 1 else 32,
             stride=2 ** (self.n_resolutions - 1),
