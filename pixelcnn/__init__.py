@@ -55,6 +55,7 @@ def train(
     config: Config | None = None,
     *,
     resume: str | os.PathLike[str] | None = None,
+    step: int | None = None,
     callback: Callable[[dict[str, Any]], object] | None = None,
     **settings: Any,
 ) -> TrainedModel:
@@ -63,12 +64,14 @@ def train(
     Args:
         config: a preset's name, a config file, or a mapping of settings.
         resume: in place of `config`, a run to continue with its own settings.
+        step: the checkpoint of `init_from`; or with `resume` and a new `workdir`, the one to branch from.
         callback: gets each new line of `metrics.jsonl`. If it raises, the run saves and stops first.
         **settings: these win over the config. `dataset` may also be images, (images, labels), or named arrays.
     """
     with runtime.root_logger_kept():
         from pixelcnn.training import in_process
 
+        settings |= {} if step is None else {"parent_step": step}
         return load(in_process.train(config, settings, resume, callback).path)
 
 

@@ -16,6 +16,9 @@ from ml_collections import ConfigDict
 from pixelcnn import registry
 from pixelcnn.errors import UserError
 
+if typing.TYPE_CHECKING:
+    from pixelcnn.data.order import Position
+
 ARITHMETICS = ("fp32", "bf16x3", "tf32", "bf16", "mixed")
 PRECISIONS = (*ARITHMETICS, "default", "high")
 SAMPLERS = ("cached", "plain")
@@ -37,6 +40,8 @@ ARCHITECTURE = ("network", *NETWORK, "class_conditional")
 ARITHMETIC_TRAITS = frozenset({"precision", "devices", "microbatch_size", "deterministic"})
 """What changes a run only by rounding. A difference in anything else is a choice of model or recipe."""
 DATASETS = ("dataset", "validation_dataset", "test_dataset")
+PATHS = (*DATASETS, "data_dir", "workdir", "init_from", "branch_from")
+"""The settings that may name the same thing differently on another machine."""
 CLUSTER = ("coordinator", "num_processes", "process_id")
 """The settings that describe one launch of one host."""
 
@@ -97,11 +102,12 @@ class Settings:
     learning_rate: float = _defining(0.001, "the peak learning rate", low=0, high=1e30)
     schedule: str = _defining(
         "exponential",
-        "decay by lr_decay, or to zero at the last step",
-        choices=("exponential", "cosine", "linear"),
+        "decay by lr_decay, to zero at the last step, or not at all",
+        choices=("exponential", "cosine", "linear", "constant"),
     )
     lr_decay: float = _defining(0.999995, "the exponential schedule's factor each step", low=1e-6, high=1)
     warmup_steps: int = _defining(0, "steps over which the learning rate rises", low=0)
+    cooldown_steps: int = _free(0, "last steps, over which the learning rate falls linearly to zero", low=0)
     beta1: float = _defining(0.95, "decay of the gradient's running mean", low=0, below=1)
     beta2: float = _defining(0.9995, "decay of its running square", low=0, below=1)
     epsilon: float = _defining(1e-8, "Adam's epsilon outside the root", low=0)
@@ -117,6 +123,8 @@ class Settings:
     num_steps: int | None = _free(None, "length in steps, which wins over num_epochs", low=1)
     seed: int = _defining(0, "drives initialisation, data order, dropout, flips and crops", low=0)
     init_from: str | None = _defining(None, "a run directory, model file or packaged model to fine-tune")
+    branch_from: str | None = _defining(None, "a run to go on from, with its optimiser's state and place in the data")
+    parent_step: int | None = _defining(None, "the checkpoint of branch_from, or else of init_from", low=0)
 
     dataset: str = _defining("cifar10", "cifar10, photos, another tfds name, or a path")
     test_dataset: str | None = _defining(None, "data that is the test split, whole")
@@ -158,12 +166,21 @@ class Settings:
     def replace(self, **changes: Any) -> "Settings":
         return Settings.of(self.to_dict() | changes)
 
+    @property
+    def anneals(self) -> bool:
+        """Whether the learning rate falls to zero at the last step."""
+        return self.schedule in ("cosine", "linear") or self.cooldown_steps > 0
+
     def defining(self) -> dict[str, Any]:
-        """The settings that the weights depend on. The length is one where the schedule ends with it."""
-        names = [name for name, rule in RULES.items() if rule.defines_run]
-        if self.schedule != "exponential":
+        """The settings that the last weights depend on. The length is one where the schedule ends with it."""
+        names = [*(name for name, rule in RULES.items() if rule.defines_run), "cooldown_steps"]
+        if self.anneals:
             names += ["num_steps"] if self.num_steps else ["num_steps", "num_epochs"]
         return {name: getattr(self, name) for name in names}
+
+    def fixed(self) -> dict[str, Any]:
+        """Those of them that a resumed run can never change. A cool-down may move until it has begun."""
+        return dataclasses.replace(self, cooldown_steps=0).defining()
 
     def datasets(self) -> dict[str, str]:
         """Those of the settings that name data which are set."""
@@ -175,18 +192,24 @@ class Settings:
 
     def default_workdir(self) -> str:
         # Only departures from the defaults count, so that a new setting renames no one's run.
-        changed = {name: value for name, value in self.defining().items() if value != getattr(Settings, name)}
+        changed = {name: value for name, value in self.fixed().items() if value != getattr(Settings, name)}
         digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
         data = re.sub(r"\W+", "_", self.dataset.rstrip("/").rpartition("/")[2])[:40]
         return f"runs/{data}-{self.precision}-seed{self.seed}-{digest}"
 
-    def total_steps(self, train_examples: int) -> int:
-        """An epoch is as many whole batches as the training split holds."""
+    def total_steps(self, train_examples: int, start: "Position | None" = None) -> int:
+        """An epoch is as many whole batches as the training split holds. `start` is a branch's."""
+        from pixelcnn.data.order import BEGINNING  # here, so that `--help` need not import NumPy
+
         if self.batch_size > train_examples:
             raise UserError(f"batch_size={self.batch_size} is more than the {train_examples} training images")
-        steps = self.num_steps or self.num_epochs * (train_examples // self.batch_size)
+        steps = self.num_steps or (start or BEGINNING).last_step_of(self.num_epochs, train_examples, self.batch_size)
         if steps > MAX_INT:
             raise UserError(f"num_epochs={self.num_epochs} makes more than {MAX_INT:,} steps")
+        if self.cooldown_steps > steps:
+            raise UserError(f"cooldown_steps={self.cooldown_steps} is more than the run's {steps} steps")
+        if start and steps <= start.step:
+            raise UserError(f"the branch starts after step {start.step} and would end at {steps}: raise num_steps")
         return steps
 
     def training_shape(self, image: tuple[int, int, int]) -> tuple[int, int, int]:
@@ -211,6 +234,10 @@ class Settings:
             raise UserError(f"softmax has an output for each level, and takes up to 12 bits, not n_bits={self.n_bits}")
         if self.epsilon == self.epsilon_root == 0:
             raise UserError("epsilon and epsilon_root cannot both be 0")
+        if self.branch_from and self.parent_step is None:
+            raise UserError("branch_from needs parent_step, the checkpoint to start from")
+        if self.parent_step is not None and not (self.branch_from or self.init_from):
+            raise UserError("step (parent_step) chooses a checkpoint of resume or init_from, and neither is given")
         cluster = [getattr(self, name) for name in CLUSTER]
         if cluster.count(None) not in (0, 3):
             raise UserError("coordinator, num_processes and process_id go together: give all three")

@@ -9,6 +9,7 @@ from pixelcnn.cli import flags, paths
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     parser.add_argument("output", type=paths.ModelFile, metavar="F.safetensors")
+    parser.add_argument("--half", action="store_true", help="round the weights to float16, for half the size")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -19,5 +20,5 @@ def run(arguments: argparse.Namespace) -> None:
     model.params(arguments.model)  # so that no file is written that would not load
     if arguments.precision:  # the file's default; its provenance keeps the arithmetic that trained it
         model = dataclasses.replace(model, settings=model.settings.replace(precision=arguments.precision))
-    model_file.write(arguments.output, model)
+    model_file.write(arguments.output, model, arguments.half)
     print(arguments.output)

@@ -43,5 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser, listed: bool = False) -> None
         parser.add_argument(f"--config.{name}", *_OLDER.get(name, []), help=argparse.SUPPRESS, **common)
 
 
+def add_resume(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--resume", metavar="RUN", help="continue this run, with its own settings")
+    about = "the checkpoint of --init_from; or with --resume and a new --workdir, the one to branch from"
+    parser.add_argument("--step", dest="parent_step", action=_Setting, metavar="N", help=about)
+
+
 def resolve(arguments: argparse.Namespace, more: Mapping[str, Any] | None = None) -> Settings:
     return recipe.resolve(arguments.config, arguments.given | dict(more or {}), getattr(arguments, "resume", None))

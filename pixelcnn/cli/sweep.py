@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seeds", type=flags.positive, default=3, metavar="N", help="this many, from --seed up (default: 3)")
     add("--slurm", action="store_true", help="submit the runs as a job array")
     add("--sbatch", action="append", default=[], metavar="OPTION=VALUE", help="for --slurm, such as gres=gpu:8")
+    settings_flags.add_resume(parser)
     settings_flags.add_arguments(parser)
 
 
@@ -29,6 +30,8 @@ def run(arguments: argparse.Namespace) -> None:
     root, varied = arguments.given.get("workdir"), sweep.parse_vary(arguments.vary)
     if not root:
         raise UserError("a sweep needs --workdir=DIR")
+    if arguments.resume and "parent_step" not in (*arguments.given, *varied):
+        raise UserError("a sweep's --resume makes each run a branch, and needs --step=N")
     if both := varied.keys() & arguments.given.keys():
         raise UserError(f"{min(both)} is both varied and set")
     if arguments.sbatch and not arguments.slurm:

@@ -9,8 +9,8 @@ from pixelcnn.training.signals import StopRequest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--config=NAME|FILE | --resume=RUN] [--SETTING=VALUE ...]"
-    parser.add_argument("--resume", metavar="RUN", help="continue this run, with its own settings")
+    parser.usage = "%(prog)s [--config=NAME|FILE | --resume=RUN [--step=N --workdir=NEW]] [--SETTING=VALUE ...]"
+    settings_flags.add_resume(parser)
     settings_flags.add_arguments(parser, listed=True)
 
 

@@ -24,7 +24,11 @@ MODELS = (
 _ON_THE_WAY = Mark("OpenAI's code, after 10 hours on 8 Titan X", 3.0, "the README of openai/pixel-cnn")
 _FIRST_EPOCHS = 4.321, 3.821, 3.667
 _THEIR_SOURCE = "a user's log of OpenAI's code, in openai/pixel-cnn#1"
-_THEIR_RECIPE = (*ARCHITECTURE, "dropout_rate", "optimizer", "learning_rate", "schedule", "lr_decay", "warmup_steps")
+_THEIR_RECIPE = (
+    *ARCHITECTURE,
+    *("dropout_rate", "optimizer", "learning_rate", "schedule", "lr_decay", "warmup_steps"),
+    *("cooldown_steps", "branch_from"),
+)
 
 
 def score_of(run: Run) -> float | None:

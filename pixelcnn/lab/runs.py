@@ -73,8 +73,8 @@ class Run:
     def read(cls, directory: RunDirectory, name: str, metric: str = "test_bpd") -> "Run":
         record, settings = directory.record(records.FOR_REPORTS), directory.settings()
         points = {key: array.array("d") for key in ("test_bpd", "test_examples", "train_bpd", metric)}
-        seconds, timed_to = 0.0, 0
-        last_step, skipped, gave_up_at, evaluation = 0, 0, -1, None
+        seconds, start = 0.0, records.start_of(record).step
+        timed_to, last_step, skipped, gave_up_at, evaluation = start, start, 0, -1, None
         for line in metrics.scan(directory.metrics_file):
             for key in points.keys() & line.keys():
                 points[key].extend((line["step"], math.nan if line[key] is None else line[key]))
@@ -99,12 +99,17 @@ class Run:
             status,
             last_step,
             skipped,
-            seconds / timed_to if timed_to else None,
+            seconds / (timed_to - start) if timed_to > start else None,
         )
 
     @property
     def planned_steps(self) -> int | None:
         return self.settings.num_steps or self.record.get("steps")
+
+    def images_after(self, steps: Any) -> Any:
+        """How many it has trained on by then. A branch's parent may have had another batch size."""
+        start = records.start_of(self.record)
+        return start.images + (np.asarray(steps, np.int64) - start.step) * self.settings.batch_size
 
     @property
     def has_validation(self) -> bool:
@@ -152,6 +157,8 @@ class Run:
         # Paths differ between machines, so their content identifies them.
         traits["dataset"] = record["data"]["hash"], " and ".join(settings.datasets().values())
         traits["init_from"] = str(record.get("parent") or settings.init_from), settings.init_from
+        branch_points = [(x["position"]["step"], x["checksum"]) for x in record.get("branches", [])]
+        traits["branch_from"] = str(branch_points), settings.branch_from
         traits["eval_examples"] = (self.test_data[1],) * 2
         parts = [part.get("devices", {}) for part in (*record.get("earlier", []), record)]
         hardware = dict.fromkeys(f"{part.get('count', '?')} x {part.get('kind', '?')}" for part in parts)

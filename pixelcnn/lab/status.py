@@ -46,7 +46,7 @@ def _gap(run: Run, other: Run) -> dict[str, Any]:
     if run.test_data != other.test_data:
         raise NoGap("the two were tested on different data")
     ours, theirs = run.scores("test_bpd"), other.scores("test_bpd")
-    seen, their_seen = (x.steps.astype(np.int64) * one.settings.batch_size for x, one in ((ours, run), (theirs, other)))
+    seen, their_seen = run.images_after(ours.steps), other.images_after(theirs.steps)
     [within] = np.nonzero((seen >= their_seen[0]) & (seen <= their_seen[-1]) if len(theirs) else [])
     if not len(within):
         raise NoGap("the two have no test scores yet after about as many images")

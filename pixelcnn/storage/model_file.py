@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Mapping
 
 import msgspec
+import numpy as np
 import safetensors.numpy
 from etils import epath
 
@@ -18,16 +19,17 @@ from pixelcnn.errors import UserError, brief, require_format
 from pixelcnn.storage import records, trees
 from pixelcnn.storage.records import Description, SavedModel
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DESCRIPTION = ("settings", "provenance", "step")
 
 
-def write(path: files.PathLike, model: SavedModel) -> None:
-    tensors = {
-        f"{kind}/{name}": array.copy(order="C")
-        for kind, arrays in model.weights.items()
-        for name, array in arrays.items()
-    }
+def write(path: files.PathLike, model: SavedModel, half: bool = False) -> None:
+    """`half` rounds the weights to float16."""
+    tensors = {f"{kind}/{name}": array for kind, arrays in model.weights.items() for name, array in arrays.items()}
+    for name, array in tensors.items():
+        if half and (largest := np.abs(array).max(initial=0)) > np.finfo(np.float16).max:
+            raise UserError(f"{name} reaches {largest:.3g}, which float16 cannot hold: export it without --half")
+        tensors[name] = array.astype(np.float16 if half else array.dtype, order="C")
     values = (_for_sharing(model.settings).to_dict(), model.record, model.step)
     metadata = {key: json.dumps(value) for key, value in zip(_DESCRIPTION, values, strict=True)}
     metadata["checksum"] = _checksum(tensors, metadata)
@@ -45,6 +47,7 @@ def _for_sharing(settings: Settings) -> Settings:
     return settings.replace(
         **{name: last_name(dataset) for name, dataset in settings.datasets().items()},
         init_from=settings.init_from and pathlib.PurePath(settings.init_from).name,
+        branch_from=settings.branch_from and pathlib.PurePath(settings.branch_from).name,
         **dict.fromkeys(("workdir", "data_dir", *CLUSTER)),
     )
 
@@ -58,7 +61,7 @@ def read(path: epath.Path) -> SavedModel:
     weights: dict[str, trees.Flat] = {}
     for key, array in tensors.items():
         kind, _, name = key.partition("/")
-        weights.setdefault(kind, {})[name] = array
+        weights.setdefault(kind, {})[name] = array.astype(np.float32) if array.dtype == np.float16 else array
     if not metadata["step"].isdecimal():
         raise UserError(f"{path} is damaged: its step is not a whole number")
     model = SavedModel(description.settings, description.record, int(metadata["step"]), weights)

@@ -90,11 +90,16 @@ def _open_run(run: RunDirectory, weights: str, step: int | None) -> SavedModel:
             raise next(iter(damage.values()), UserError(f"{run} has no checkpoint yet"))
         for error in damage.values():
             console.warn(f"{error}; using step {step}")
-    elif step in held:
-        content = checkpoints.read(run, step, [weights])
     else:
-        raise UserError(f"{run} has no checkpoint at step {step}, only at {', '.join(map(str, held[::-1]))}")
+        require_step(run, step)
+        content = checkpoints.read(run, step, [weights])
     return SavedModel(settings, record, step, content)
+
+
+def require_step(run: RunDirectory, step: int) -> None:
+    if step not in (held := run.saved_steps()):
+        others = f"at step {step}, only at {', '.join(map(str, held[::-1]))}" if held else "yet"
+        raise UserError(f"{run} has no checkpoint {others}")
 
 
 def _run_or_file(path: files.PathLike) -> RunDirectory | epath.Path:

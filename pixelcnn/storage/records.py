@@ -8,6 +8,7 @@ import msgspec
 
 from pixelcnn import registry
 from pixelcnn.config import MAX_IMAGE_SIDE, Settings
+from pixelcnn.data.order import BEGINNING, Position
 from pixelcnn.errors import UserError
 from pixelcnn.storage import trees
 
@@ -45,6 +46,18 @@ class _Parent(TypedDict):
     checksum: str
 
 
+class _Position(TypedDict):
+    step: _Count
+    epoch: _Count
+    offset: _Count
+    images: _Count
+
+
+class _Branch(TypedDict):
+    position: _Position
+    checksum: str
+
+
 class _Part(TypedDict):
     devices: NotRequired[_Devices]
 
@@ -52,6 +65,7 @@ class _Part(TypedDict):
 class _Record(_Part, total=False):
     data: Required[_Data]
     parent: _Parent | None
+    branches: list[_Branch]
     steps: _Count
     parameters: _Count
     flops_per_image: _Count
@@ -74,6 +88,13 @@ def checked(record: Any, source: object, data_keys: tuple[str, ...]) -> Record:
     if missing := [key for key in data_keys if key not in record["data"]]:
         raise UserError(f"{source} is not a valid record of a run: its data has no {missing[0]}")
     return record
+
+
+def start_of(record: Record) -> Position:
+    """Where the run's own steps began."""
+    if not record.get("branches"):
+        return BEGINNING
+    return Position(*(record["branches"][-1]["position"][name] for name in Position._fields))
 
 
 def checked_settings(values: Any, source: object) -> Settings:

@@ -13,16 +13,16 @@ from pixelcnn.config import ARCHITECTURE, Settings
 from pixelcnn.data import classes, tfds
 from pixelcnn.data.augmentation import augment
 from pixelcnn.data.dataset import Dataset, files_of, is_path, warn_of_overlap
-from pixelcnn.data.order import epoch_order
+from pixelcnn.data.order import Position, epoch_order
 from pixelcnn.data.source import some_of
 from pixelcnn.data.split import Split
 from pixelcnn.errors import UserError
 from pixelcnn.model import cost, precision
 from pixelcnn.model.network import Network, Params, build_network, parameter_count, products
-from pixelcnn.storage import trees
+from pixelcnn.storage import records, trees
 from pixelcnn.storage.models import continues_from, open_model
 from pixelcnn.storage.run_directory import RunDirectory
-from pixelcnn.training import provenance
+from pixelcnn.training import branch, provenance
 from pixelcnn.training.layout import Layout, images_per_device
 from pixelcnn.training.optimizer import Update
 from pixelcnn.training.step import Batch, dropout_keys
@@ -45,6 +45,7 @@ class Job:
     layout: Layout
     total_steps: int
     parent: dict[str, Any] | None  # the step and checksum of the weights that are being fine-tuned
+    inherited: records.Record  # the run's own record so far, or its parent's for a new branch; or else empty
 
     @classmethod
     def prepare(cls, settings: Settings, run: RunDirectory) -> "Job":
@@ -52,12 +53,17 @@ class Job:
         build_network(settings, 0)
         for path in () if run.has_progress() else filter(is_path, settings.datasets().values()):
             run.require_apart_from(path, functools.partial(files_of, path))
-        parent, data = _parent_and_data(settings, run)
-        total_steps = settings.total_steps(len(data.train))
+        inherited = _inherited_record(settings, run)
+        parent, data = _parent_and_data(settings, run, inherited)
+        total_steps = settings.total_steps(len(data.train), records.start_of(inherited))
         network = build_network(settings, len(data.classes))
         shape = settings.training_shape(data.image_shape)
         layout = Layout.for_these_devices(settings, network, shape, _earlier_microbatch_size(run))
-        return cls(settings, data.in_memory(), network, layout, total_steps, parent)
+        return cls(settings, data.in_memory(), network, layout, total_steps, parent, inherited)
+
+    @property
+    def start(self) -> Position:
+        return records.start_of(self.inherited)
 
     @property
     def training_shape(self) -> cost.Shape:
@@ -80,7 +86,8 @@ class Job:
 
     def batch(self, step: int) -> Batch:
         """This host's share."""
-        return self.layout.batch(self.settings, self.data.train, step, jax.process_index(), jax.process_count())
+        host = jax.process_index(), jax.process_count()
+        return self.layout.batch(self.settings, self.data.train, step, *host, self.start)
 
     def due(self, step: int) -> Due:
         settings = self.settings
@@ -104,6 +111,7 @@ class Job:
         return {
             "the data": self.data.facts["hash"],
             "the weights of init_from": self.parent,
+            "the checkpoint of branch_from": self.inherited.get("branches"),
             "their number of devices": jax.local_device_count(),
             "microbatch_size": self.layout.microbatch_size,
         }
@@ -113,6 +121,7 @@ class Job:
         return provenance.environment(self.settings.precision) | {
             "data": self.data.facts,
             "parent": self.parent,
+            "branches": self.inherited.get("branches", []),
             "scripts": {x: file for x, name in self.settings.parts().items() if (file := registry.script_of(x, name))},
             "steps": self.total_steps,
             "parameters": parameter_count(self.network, self.training_shape[2]),
@@ -160,7 +169,7 @@ def fill_bucket(settings: Settings, run: RunDirectory) -> None:
     if jax.process_count() > 1 and tfds.is_kept_in_bucket(settings.dataset, settings.data_dir):
         images_per_device(settings.batch_size, jax.device_count())
         if not all(map(is_path, settings.datasets().values())):
-            _parent_and_data(settings, run)
+            _parent_and_data(settings, run, _inherited_record(settings, run))
 
 
 def _earlier_microbatch_size(run: RunDirectory) -> int | None:
@@ -172,15 +181,28 @@ def _earlier_microbatch_size(run: RunDirectory) -> int | None:
     return record.get("microbatch_size") if is_alike and not settings.microbatch_size else None
 
 
-def _parent_and_data(settings: Settings, run: RunDirectory) -> tuple[dict[str, Any] | None, Dataset]:
+def _inherited_record(settings: Settings, run: RunDirectory) -> records.Record:
+    if run.exists() and run.has_progress():
+        return run.record()
+    return branch.inherited_record(settings) if settings.branch_from else {}
+
+
+def _parent_and_data(
+    settings: Settings, run: RunDirectory, record: records.Record
+) -> tuple[dict[str, Any] | None, Dataset]:
     """The data takes the channels of the model that is being fine-tuned."""
-    record = run.record() if run.exists() and run.has_progress() else None
-    recorded = record["data"] if record else None
+    recorded = record.get("data")
+    if settings.branch_from:
+        data = Dataset.as_recorded(settings, record["data"])
+        if data.facts["hash"] != record["data"]["hash"]:
+            names = " or ".join(f"{name} {path}" for name, path in settings.datasets().items())
+            raise UserError(f"a branch keeps its parent's data, and {names} holds other images or labels")
+        return record.get("parent"), data
     if not settings.init_from:
         return None, Dataset.open(settings, None, recorded)
     if record and continues_from(run, settings.init_from):
         return record.get("parent"), Dataset.as_recorded(settings, record["data"])
-    parent = open_model(settings.init_from)
+    parent = open_model(settings.init_from, step=settings.parent_step)
     for name in ARCHITECTURE:
         if getattr(settings, name) != getattr(parent.settings, name):
             raise UserError(

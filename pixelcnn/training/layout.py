@@ -10,7 +10,7 @@ import numpy as np
 from pixelcnn import console
 from pixelcnn.config import Settings
 from pixelcnn.data.augmentation import augment
-from pixelcnn.data.order import batch_indices
+from pixelcnn.data.order import BEGINNING, Position, batch_indices
 from pixelcnn.data.split import Split
 from pixelcnn.errors import UserError
 from pixelcnn.model import cost
@@ -123,10 +123,12 @@ class Layout:
         """Of one device's `Batch.images`."""
         return self.microbatches, self.microbatch_size, *image
 
-    def batch(self, settings: Settings, train: Split, step: int, host: int = 0, hosts: int = 1) -> Batch:
+    def batch(
+        self, settings: Settings, train: Split, step: int, host: int = 0, hosts: int = 1, start: Position = BEGINNING
+    ) -> Batch:
         """One host's share of a step's images, with a leading axis of its devices."""
         positions = np.arange(settings.batch_size, dtype=np.int32).reshape(hosts, -1)[host]
-        chosen = train[batch_indices(settings.seed, step, len(train), settings.batch_size)[positions]]
+        chosen = train[batch_indices(settings.seed, step, len(train), settings.batch_size, start)[positions]]
         images = augment(chosen, settings, step, positions)
         batch = Batch(images, chosen.labels if settings.class_conditional else None, positions)
         return jax.tree.map(lambda x: x.reshape(-1, self.microbatches, self.microbatch_size, *x.shape[1:]), batch)

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from pixelcnn import console, files, runtime
-from pixelcnn.config import DATASETS, Settings
+from pixelcnn.config import PATHS, Settings
 from pixelcnn.errors import Stopped
 from pixelcnn.model.network import parameter_shapes
 from pixelcnn.parallel import devices, hosts
@@ -30,7 +30,7 @@ from pixelcnn.training.state import TrainState
 from pixelcnn.training.step import Controls, Report, Requests
 
 _COMPILING = "Compiling the training step..."
-_PER_HOST = ("process_id", "coordinator", "workdir", *DATASETS, "data_dir", "init_from")
+_PER_HOST = ("process_id", "coordinator", *PATHS)
 
 
 def train(

@@ -92,10 +92,17 @@ def learning_rate(settings: Settings, step: int, total_steps: int) -> float:
     warmup = settings.warmup_steps
     if settings.schedule == "exponential":
         decay = settings.lr_decay ** (step - 1)
+    elif settings.schedule == "constant":
+        decay = 1.0
     else:
         done = max(step - 1 - warmup, 0) / max(total_steps - warmup, 1)
         decay = 1 - done if settings.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
-    return settings.learning_rate * decay * min(step / max(warmup, 1), 1)
+    return settings.learning_rate * decay * min(step / max(warmup, 1), 1) * cooling(settings, step, total_steps)
+
+
+def cooling(settings: Settings, step: int, total_steps: int) -> float:
+    """The cool-down's factor: 1 at its first step, and on a line that reaches 0 just after the last."""
+    return min((total_steps + 1 - step) / settings.cooldown_steps, 1) if settings.cooldown_steps else 1
 
 
 def ema_rate(settings: Settings, step: int) -> float:

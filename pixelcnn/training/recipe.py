@@ -44,7 +44,10 @@ def read_config(name: str) -> dict[str, Any]:
 
 
 def resolve(base: Config | None, given: Mapping[str, Any], resume: str | os.PathLike[str] | None = None) -> Settings:
-    """`given` wins over the model of `init_from`, which wins over the config, for the network's shape."""
+    """`given` wins over the model of `init_from`, which wins over the config, for the network's shape.
+
+    `resume` with a given `parent_step` describes a branch.
+    """
     from pixelcnn import files
     from pixelcnn.data.dataset import is_path
     from pixelcnn.storage.models import continues_from, describe, lasting_name
@@ -54,8 +57,10 @@ def resolve(base: Config | None, given: Mapping[str, Any], resume: str | os.Path
     values = _values_of(base) if resume is None else _values_to_resume(resume, base, given)
     if "num_epochs" in given:
         values["num_steps"] = None  # a preset's length in steps would silently win over the flag
+    if "init_from" in given and resume is None:
+        values["parent_step"] = None  # a config's step is that of its own model
     values |= given
-    if parent := values.get("init_from"):
+    if (parent := values.get("init_from")) and not values.get("branch_from"):
         workdir = values.get("workdir")
         inherited = describe(workdir if workdir and continues_from(RunDirectory(workdir), parent) else parent).settings
         values |= {name: getattr(inherited, name) for name in config.ARCHITECTURE if name not in given}
@@ -64,7 +69,7 @@ def resolve(base: Config | None, given: Mapping[str, Any], resume: str | os.Path
     for kind, name in settings.parts().items():
         registry.require(kind, name)
     # So that the run can be evaluated and resumed from any folder.
-    paths = ["data_dir", *(name for name, x in settings.datasets().items() if is_path(x))]
+    paths = ["data_dir", "branch_from", *(name for name, x in settings.datasets().items() if is_path(x))]
     return settings.replace(**{name: str(files.absolute(x)) for name in paths if (x := getattr(settings, name))})
 
 
@@ -84,7 +89,16 @@ def _values_to_resume(path: str | os.PathLike[str], base: Config | None, given: 
         raise UserError("resume takes the run's own settings, so it does not go with a config")
     if not os.fspath(path) or not run.exists():
         raise UserError(f"cannot resume {path}: it is not a run directory, which has config.json and run.json")
-    if "workdir" in given and str(RunDirectory(given["workdir"] or ".")) != str(run):
-        raise UserError(f"resume continues {path} in place; for a new run like it, use --config={run.config_file}")
+    is_elsewhere = "workdir" in given and str(RunDirectory(given["workdir"] or ".")) != str(run)
+    is_branch = given.get("parent_step") is not None
+    if is_elsewhere and not is_branch:
+        raise UserError(
+            f"resume continues {path} in place; for a branch of it, add --step=N, "
+            f"and for a new run like it, use --config={run.config_file}"
+        )
+    if is_branch and not is_elsewhere:
+        raise UserError(f"step starts a branch of {path}, which needs a folder of its own: add --workdir=NEW")
     run.record()  # first, since a newer format may have settings that are unknown here
-    return run.settings().to_dict() | dict.fromkeys(config.CLUSTER) | {"workdir": str(run)}
+    return (
+        run.settings().to_dict() | dict.fromkeys(config.CLUSTER) | {"branch_from" if is_branch else "workdir": str(run)}
+    )

@@ -8,7 +8,9 @@ import zipfile
 import numpy as np
 import pytest
 import safetensors.numpy
+from etils import epath
 
+from pixelcnn.storage import model_file
 from tests.storage import tensorflow_v1
 from tests.support import change_json, log_of
 
@@ -39,6 +41,26 @@ def test_a_model_file_scores_as_its_run_did_and_can_be_fine_tuned(exported, unbr
 GAIN = "ema/left/decoder_0/conv1/gain"
 
 
+def test_half_stores_each_weight_as_the_nearest_float16(exported, cli, tmp_path):
+    half, again = tmp_path / "half.safetensors", tmp_path / "again.safetensors"
+    assert cli("export", exported, half, "--half").status == cli("export", half, again).status == 0
+    whole, halved, widened = map(safetensors.numpy.load_file, (exported, half, again))
+    assert {x.dtype.name for x in halved.values()} == {"float16"}
+    assert {x.dtype.name for x in widened.values()} == {"float32"}
+    for name, x in whole.items():
+        np.testing.assert_array_equal(widened[name], x.astype(np.float16))
+    scores = [cli("evaluate", path, "--json").json()["bpd"] for path in (exported, half, again)]
+    assert scores[1] == scores[2] == pytest.approx(scores[0], abs=0.01)
+
+
+def test_half_refuses_a_weight_that_float16_cannot_hold(exported, cli, tmp_path):
+    model = model_file.read(epath.Path(exported))
+    model.weights["ema"]["left/decoder_0/conv1/gain"] = np.full(4, 70_000, np.float32)
+    model_file.write(exported, model)
+    cli("export", exported, tmp_path / "half.safetensors", "--half").assert_refused(GAIN, "float16")
+    assert not (tmp_path / "half.safetensors").exists()
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -47,7 +69,7 @@ GAIN = "ema/left/decoder_0/conv1/gain"
         (lambda tensors, _: tensors.update({GAIN: tensors[GAIN][:1]}), "left/decoder_0/conv1/gain"),
         (lambda tensors, _: tensors.update({GAIN: tensors[GAIN] * 2}), "checksum"),
         (lambda _, metadata: metadata.update(step="13"), "checksum"),
-        (lambda _, metadata: metadata.update(format_version="2"), "format version 2"),
+        (lambda _, metadata: metadata.update(format_version="3"), "format version 3"),
         (lambda _, metadata: metadata.update(format="pt"), "not a pixelcnn model"),
     ],
 )

@@ -102,7 +102,7 @@ def _group_row(group: Group) -> dict[str, Any]:
         "reached_published_at": sorted(reached) if group.runs[0].on_cifar10 else None,
         "from_published": statistics.fmean(values) - PUBLISHED_BPD if is_comparable and values else None,
         "parameters": first.record.get("parameters"),
-        "flops": float(flops * first.settings.batch_size * group.step) if flops and group.step else None,
+        "flops": float(flops * first.images_after(group.step)) if flops and group.step else None,
         "training_seconds": statistics.fmean(paces) * group.step if paces and group.step else None,
     }
 

@@ -40,7 +40,7 @@ class Group:
     @property
     def anneals(self) -> bool:
         """Whether the schedule ends with the run, so that its scores mean most at the end."""
-        return self.runs[0].settings.schedule != "exponential"
+        return self.runs[0].settings.anneals
 
     def count(self, status: str) -> int:
         return sum(run.status == status for run in self.runs)
