@@ -33,6 +33,8 @@ NETWORK = (
     "extra_layer",
     "prediction",
     "coarse_levels",
+    "block_grid",
+    "attention_layers",
     "n_bits",
 )
 ARCHITECTURE = ("network", *NETWORK, "class_conditional")
@@ -94,6 +96,8 @@ class Settings:
         "direct", "see and predict pixels as they are, or relative to their neighbours", choices=("direct", "relative")
     )
     coarse_levels: int = _defining(0, "the lean network's levels of half the size each", low=0, high=3)
+    block_grid: bool = _defining(False, "the lean network infers the block grid of the JPEG that an image once was")
+    attention_layers: int = _defining(0, "the lean network's layers of attention over earlier pixels", low=0, high=32)
     n_bits: int = _defining(8, "bits of each colour; deeper data loses its low bits", low=1, high=16)
     class_conditional: bool = _defining(False, "give the model each image's label")
     precision: str = _defining("fp32", "the convolutions' arithmetic", choices=(*PRECISIONS, "highest"))
@@ -232,6 +236,10 @@ class Settings:
         check_prediction(self.prediction, self.distribution)
         if self.distribution == "softmax" and self.n_bits > 12:
             raise UserError(f"softmax has an output for each level, and takes up to 12 bits, not n_bits={self.n_bits}")
+        if self.attention_layers > (most := (self.n_resnet + 1) // 2):
+            raise UserError(
+                f"attention_layers is at most {most} for n_resnet={self.n_resnet}: one for every second block"
+            )
         if self.epsilon == self.epsilon_root == 0:
             raise UserError("epsilon and epsilon_root cannot both be 0")
         if self.branch_from and self.parent_step is None:

@@ -15,7 +15,8 @@ from pixelcnn.codec import container, network, tiles
 from pixelcnn.errors import UserError
 from pixelcnn.storage.models import open_model
 
-_SETTINGS = {"network": "lean", "coarse_levels": 0, "class_conditional": False, "n_bits": 8}
+_SETTINGS = {"network": "lean", "class_conditional": False, "n_bits": 8}
+_SETTINGS |= {"coarse_levels": 0, "block_grid": False, "attention_layers": 0}
 _MOST_THREADS = 8  # each takes about 20 MiB
 Advance = Callable[[int], None]
 """Is told of each tile's pixels, for a progress bar."""

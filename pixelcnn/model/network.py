@@ -25,7 +25,7 @@ Choose = Callable[[Array, Array, Array], tuple[Array, Any]]
 """For a sampler. Given a pixel's outputs (batch, outputs), row and column: its value, and anything to record."""
 
 UNET_SETTINGS = ("variant", "shortcuts", "n_resolutions", "extra_layer", "prediction", "init_batch_size")
-LEAN_SETTINGS = ("coarse_levels",)
+LEAN_SETTINGS = ("coarse_levels", "block_grid", "attention_layers")
 
 
 class Given(NamedTuple):
@@ -77,6 +77,8 @@ class Network(nn.Module):
     prediction: str = "direct"
     n_bits: int = 8
     coarse_levels: int = 0
+    block_grid: bool = False
+    attention_layers: int = 0
     # What the names above stood for. Programs are cached by network, so a part that is registered anew compiles anew.
     parts: tuple[tuple[str, Any], ...] = ()
 

@@ -15,9 +15,11 @@ import numpy as np
 from etils import epath
 
 from pixelcnn import console, files
+from pixelcnn.data.augmentation import augment
 from pixelcnn.data.split import Images, Split
 from pixelcnn.errors import Diverged, UserError, brief
 from pixelcnn.inference import sampling, scoring
+from pixelcnn.model.lean import aliases
 from pixelcnn.model.network import Network
 from pixelcnn.parallel import devices, hosts
 from pixelcnn.storage.metrics import DIVERGED_BPD, Line, has_diverged
@@ -28,6 +30,7 @@ from pixelcnn.training.signals import Interrupted, StopRequest
 from pixelcnn.training.state import TrainState
 
 _GRID_IMAGES = 16
+_EXAMINED = 512
 
 
 class _Failed(Exception):
@@ -74,10 +77,20 @@ def scores(job: Job, stop: StopRequest, step: int, state: TrainState) -> Line:
     line = {"step": step, "test_bpd": _score(network, params, test, stop), "test_examples": len(test)}
     if job.data.validation:
         line["validation_bpd"] = _score(network, params, job.data.validation, stop)
+    if network.block_grid:
+        line |= _attempt(stop, lambda: _grids(job, params))
     if step == job.total_steps:
         exact = network.clone(precision="fp32")
         line["test_bpd_fp32"] = line["test_bpd"] if exact == network else _score(exact, params, test, stop)
     return line
+
+
+def _grids(job: Job, params: Any) -> Line:
+    """What `block_grid` makes of some training images."""
+    chosen = job.data.train[:_EXAMINED]
+    images = augment(chosen, job.settings, 0, np.arange(len(chosen)))
+    across, down = aliases.examine(job.network, params, images, chosen.labels if job.network.n_classes else None)
+    return {"grid_width": across.side, "grid_height": down.side, "grid_alias": across.is_alias or down.is_alias}
 
 
 def _score(network: Network, params: Any, split: Split, stop: StopRequest) -> float:

@@ -93,6 +93,8 @@ class Recorder(contextlib.ExitStack):
     def evaluation(self, line: Line) -> None:
         self._write(line, {})
         console.say(_about_scores(self._job, line))
+        if line.get("grid_alias"):
+            console.warn("block_grid has locked onto an alias of the images' grid and will gain less: try another seed")
 
     @_by_the_leader
     @console.optional("drawing samples")
@@ -149,6 +151,8 @@ def _about_scores(job: Job, line: Line) -> str:
         text += f" ({line['test_bpd'] - PUBLISHED_BPD:+.4f} from the published {PUBLISHED_BPD})"
     if "validation_bpd" in line:
         text += f", validation {line['validation_bpd']:.4f}"
+    if "grid_width" in line:
+        text += f", commonest JPEG width {line['grid_width']} and height {line['grid_height']}"
     if "test_bpd_fp32" in line and job.settings.precision != "fp32":
         text += f", {line['test_bpd_fp32']:.4f} when scored in fp32"
     return text

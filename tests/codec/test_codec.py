@@ -165,7 +165,8 @@ def test_a_header_that_claims_a_huge_picture_is_refused_in_less_memory_than_its_
 def test_a_wrong_model_is_refused(content, tmp_path):
     with pytest.raises(pixelcnn.UserError, match="another model"):
         pixelcnn.decompress(content, random_model(tmp_path / "m.safetensors"))
-    for how, words in {"class_conditional": True, "coarse_levels": 1, "n_bits": 5, "scale": 1e6, "channels": 1}.items():
+    far = {"coarse_levels": 1, "block_grid": True, "attention_layers": 1}
+    for how, words in {"class_conditional": True, "n_bits": 5, "scale": 1e6, "channels": 1, **far}.items():
         with pytest.raises(pixelcnn.UserError, match={"scale": "diverged", "channels": "grey"}.get(how, how)):
             pixelcnn.compress(NOISE, random_model(tmp_path / "m.safetensors", **{how: words}))
     with pytest.raises(pixelcnn.UserError, match="network=lean"):

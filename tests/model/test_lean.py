@@ -23,7 +23,8 @@ from tests.support import TINY, assert_same_run, log_of, random_params, smooth_i
 SETTINGS = {name: x for name, x in TINY.items() if name not in ("n_resolutions", "init_batch_size")}
 SETTINGS |= {"network": "lean", "n_resnet": 2, "n_feature": 8, "n_logistic_mix": 4, "dropout_rate": 0.1}
 SETTINGS |= {"class_conditional": True, "optimizer": "muon_all", "weight_decay": 0.1, "learning_rate": 0.03}
-SETTINGS |= {"coarse_levels": 2}  # which only adds layers, so the checks cover the network without them
+FAR = {"coarse_levels": 2, "block_grid": True, "attention_layers": 1}
+SETTINGS |= FAR  # which only add layers, so the checks cover the network without them
 SMALL = Lean(n_resnet=2, n_feature=8, n_logistic_mix=4)
 
 
@@ -47,6 +48,17 @@ def params_of(network, channels=3):
     return jax.tree.map(lambda x: x / 3, random_params(network, channels))
 
 
+def moved_by_each_colour(network, params, shape):
+    """Whether the outputs for colour j change by a bit when colour i and all later ones do, at [j, i]."""
+    count, image = int(np.prod(shape)), smooth_images(1, shape).ravel() >> 8 - network.n_bits
+    changed = image ^ 2 ** (network.n_bits - 1)
+    images = np.where(np.arange(count) >= np.arange(count + 1)[:, None], changed, image).reshape(-1, *shape)
+    labels = np.int32([0]) if network.n_classes else None
+    forward = jax.jit(lambda x: network.apply({"params": params}, x[None], labels))
+    outputs = np.array([forward(one) for one in images]).reshape(count + 1, count, -1)
+    return (outputs != outputs[-1]).any(axis=-1)[:-1].T
+
+
 @pytest.mark.parametrize(
     "setting", ["shortcuts=false", "prediction=relative", "distribution=softmax", "n_resolutions=1"]
 )
@@ -54,8 +66,14 @@ def test_a_setting_that_it_has_no_use_for_is_refused_by_name(setting, cli, tmp_p
     cli("train", "--network=lean", f"--{setting}", f"--workdir={tmp_path}").assert_refused(setting.partition("=")[0])
 
 
-def test_the_u_net_refuses_coarse_levels(cli, tmp_path):
-    cli("train", "--coarse_levels=1", f"--workdir={tmp_path}").assert_refused("no use for coarse_levels")
+@pytest.mark.parametrize("name", FAR)
+def test_the_u_net_refuses_the_lean_networks_settings(name, cli, tmp_path):
+    cli("train", f"--{name}=1", f"--workdir={tmp_path}").assert_refused(f"no use for {name}")
+
+
+def test_more_attention_than_fits_between_the_blocks_is_refused(cli, tmp_path):
+    result = cli("train", "--config=lean", "--attention_layers=3", f"--workdir={tmp_path}")
+    result.assert_refused("attention_layers is at most 2")
 
 
 def test_a_sweep_refuses_such_a_setting_before_any_run(cli, tmp_path):
@@ -85,7 +103,7 @@ def test_a_cell_reads_its_first_pixel_and_gives_each_of_its_pixels_a_part():
 @pytest.mark.parametrize("name", ARITHMETICS)
 def test_a_layers_three_products_are_in_the_named_arithmetic(name):
     kernel, x, dy = (np.random.default_rng(0).standard_normal(s, np.float32) for s in ((5, 7), (7, 9), (5, 9)))
-    y, backward = jax.vjp(lambda *both: layers._product(*both, Arithmetic(name, "cpu")), kernel, x)
+    y, backward = jax.vjp(lambda *both: layers.product(*both, Arithmetic(name, "cpu")), kernel, x)
     bits = {"tf32": 10, "bf16": 7, "mixed": 7}.get(name, 23)
     kernel, x, rounded = (arithmetic.round_to(one, bits) for one in (kernel, x, dy))
     for found, exact in zip((y, *backward(dy)), (kernel @ x, rounded @ x.T, kernel.T @ rounded), strict=True):
@@ -99,6 +117,9 @@ def test_a_layers_three_products_are_in_the_named_arithmetic(name):
         ((7, 8, 3), {"n_classes": 3}),
         pytest.param((11, 13, 3), {"coarse_levels": 2}, marks=pytest.mark.slow),
         pytest.param((18, 4, 1), {"coarse_levels": 3, "n_resnet": 1}, marks=pytest.mark.slow),
+        pytest.param((7, 9, 3), FAR | {"n_classes": 3}, marks=pytest.mark.slow),
+        pytest.param((35, 37, 1), {"attention_layers": 1, "n_resnet": 1}, marks=pytest.mark.slow),
+        pytest.param((6, 2, 1), FAR | {"n_resnet": 1, "n_bits": 3}, marks=pytest.mark.slow),
         pytest.param((2, 13, 1), {"n_bits": 3}, marks=pytest.mark.slow),
         pytest.param((5, 1, 3), {"n_resnet": 1, "n_feature": 3, "n_logistic_mix": 1}, marks=pytest.mark.slow),
     ],
@@ -140,13 +161,33 @@ class TestTrained:
 
     @pytest.mark.parametrize("shape", [(5, 7, 3), (4, 2, 3)])
     def test_no_colour_sees_itself_or_a_later_one_at_any_pixel(self, shape, model):
-        count, image = int(np.prod(shape)), smooth_images(1, shape).ravel()
-        images = np.where(np.arange(count) >= np.arange(count + 1)[:, None], image ^ 128, image).reshape(-1, *shape)
-        forward = jax.jit(lambda x: model.network.apply({"params": model.params}, x[None], np.int32([0])))
-        outputs = np.array([forward(one) for one in images]).reshape(count + 1, count, -1)
-        moved = (outputs != outputs[-1]).any(axis=-1)[:-1]
-        assert not np.tril(moved).any()
-        assert np.diagonal(moved, 1)[np.arange(1, count) % (3 * shape[1]) > 0].all()  # each moves the next in its row
+        moved = moved_by_each_colour(model.network, model.params, shape)
+        assert not np.triu(moved).any()
+        assert np.diagonal(moved, -1).all()
+
+    @pytest.mark.parametrize("layer", ["block_grid", "attention"])
+    def test_that_check_finds_a_layer_that_counts_a_pixel_too_soon(self, layer, model, plant):
+        correlate, nearness = grid.Whole.correlate_above, grid.nearness
+        if layer == "block_grid":
+            plant(grid.Whole, "correlate_above", lambda *args: jax.numpy.roll(correlate(*args), -1, axis=-1))
+        else:
+            plant(grid, "nearness", lambda down, right: nearness(down, right - 1))
+        assert np.triu(moved_by_each_colour(model.network, model.params, (4, 2, 3))).any()
+
+    def test_grey_images_of_few_bits_leak_nothing_across_attentions_windows(self, tmp_path):
+        np.save(tmp_path / "grey.npy", smooth_images(20, (3, grid.WINDOW + 2, 1)))
+        settings = SETTINGS | {"class_conditional": False, "n_bits": 4, "n_resnet": 1, "coarse_levels": 0}
+        flags = (f"--{name}={value}" for name, value in settings.items())
+        run_here("train", *flags, f"--dataset={tmp_path}/grey.npy", f"--workdir={tmp_path}/run")
+        grey = pixelcnn.load(tmp_path / "run")
+        moved = moved_by_each_colour(grey.network, grey.params, (3, grid.WINDOW + 2, 1))
+        assert not np.triu(moved).any()
+        assert np.diagonal(moved, -1).all()
+        assert total_probability(grey.network, grey.params, (3, 1, 1)) == pytest.approx(1, abs=1e-5)
+
+    def test_each_evaluation_says_what_the_block_grid_has_found(self, run):
+        found = [line for line in log_of(run) if "test_bpd" in line]
+        assert [56 <= line["grid_width"] <= 166 and line["grid_alias"] in (True, False) for line in found] == [True] * 2
 
     def test_all_images_of_a_size_sum_to_one(self, model):
         assert total_probability(model.network.clone(n_bits=1), model.params, (2, 2, 3)) == pytest.approx(1, abs=1e-5)
@@ -197,7 +238,7 @@ class TestTrained:
 @pytest.mark.parametrize(("platform", "precision"), [*(("gpu", name) for name in ARITHMETICS), ("tpu", "mixed")])
 def test_every_precision_reaches_every_product(platform, precision):
     policy = Policy(precision, platform)
-    network = SMALL.clone(precision=policy, coarse_levels=1)
+    network = SMALL.clone(precision=policy, **FAR | {"coarse_levels": 1})
     batch = step.Batch(smooth_images(2)[None], None, np.int32([[0, 1]]))
     with jax.enable_x64(True):
         function = jax.jit(lambda p: step.loss_and_gradient(network, p, batch, np.int32(0), np.int32(1)))
@@ -207,6 +248,6 @@ def test_every_precision_reaches_every_product(platform, precision):
 
 
 def test_muon_and_weight_decay_reach_every_kernel_and_nothing_else():
-    network = SMALL.clone(n_classes=2, coarse_levels=2)
+    network = SMALL.clone(n_classes=2, **FAR)
     chosen = jax.tree.leaves_with_path(Update.of(Settings(), network).is_matrix(params_of(network)))
     assert [path for path, is_chosen in chosen if is_chosen != (path[-1].key == "kernel")] == []

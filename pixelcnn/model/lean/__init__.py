@@ -12,6 +12,8 @@ from jax import Array, lax
 
 from pixelcnn.model.distribution import Distribution
 from pixelcnn.model.lean import features
+from pixelcnn.model.lean.attention import Attention
+from pixelcnn.model.lean.block_grid import BlockGrid
 from pixelcnn.model.lean.coarse import Coarse
 from pixelcnn.model.lean.grid import SKEW, Grid, Whole
 from pixelcnn.model.lean.head import ChainedMixture, Head
@@ -30,18 +32,25 @@ class Lean(Network):
     def trunk(self, grid: Grid, channels: int, given: Given) -> Any:
         """Gives the head, as a function of the pixels' own colours."""
         policy, body = self.policy, self.policy.arithmetic("body", in_block=True)
-        near, inputs = features.observe(grid, channels, 2**self.n_bits)
+        near, inputs = features.observe(grid, channels, 2**self.n_bits, features.CB_SHARE * self.block_grid)
         x = Dense(self.n_feature, policy.arithmetic("stem"), name="stem")(policy.pixels(inputs))
         if given.one_hot is not None:
             table = self.param("class_bias", nn.initializers.zeros, (self.n_classes, self.n_feature), jnp.float32)
             x += grid.each_pixel((given.one_hot[..., None] * table).sum(axis=1))
         dropout = Dropout(given.dropout_keys, self.dropout_rate)
+        place: list[Array] = []
+        guess = None
         for i in range(self.n_resnet):
+            if i == min(1, self.n_resnet - 1) and self.block_grid:
+                place = [BlockGrid(policy.arithmetic("head"), name="block_grid")(x, grid, near)]
+                x += Dense(len(x), body, 0.3, use_bias=False, name="place")(*place)
             if i == self.n_resnet // 2 and self.coarse_levels:
                 x = Coarse(body, self.coarse_levels, name="coarse")(x, grid, dropout.part(self.n_resnet))
             if i == 2 * self.n_resnet // 3:
                 x, guess = Feedback(policy.arithmetic("head"), body, name="feedback")(x, grid, near)
-            x = Block(body, i, name=f"block_{i}")(x, grid, dropout.part(i))
+            if i in range(self.n_resnet - 1, -1, -2)[: self.attention_layers]:
+                x = Attention(body, name=f"attention_{i}")(x, grid, near, guess, place)
+            x = Block(body, i, name=f"block_{i}")(x, grid, dropout.part(i), place)
         head, y = Head(self.n_logistic_mix, policy.arithmetic("head"), name="head"), normalized(x)
         return lambda colours: head(y, near, guess, colours)
 
@@ -64,12 +73,13 @@ class Lean(Network):
         return Axes(inputs=(1,), outputs=(0,)) if path[-1] == "kernel" else None
 
     def decode(self, params: Params, shape: tuple[int, ...], labels: Array | None, choose: Choose) -> tuple[Array, Any]:
-        """A wavefront at a time: 125 steps for 32x32 pixels."""
+        """A wavefront at a time: 125 steps for 32x32 pixels, or 1,024 if a layer reads whole rows."""
         batch, rows, columns, channels = shape
+        skew = columns if self.block_grid or self.attention_layers else SKEW
         given = Given(self.one_hot(labels))
 
         def step(network: Lean, memory: Any, time: Array) -> tuple[Any, tuple[Array, Any]]:
-            grid = Wavefront(shape, time, memory)
+            grid = Wavefront(shape, skew, time, memory)
             head, colours = network.trunk(grid, channels, given), grid.blank
             for _ in range(channels):  # each turn settles one more colour, and XLA computes what they share once
                 outputs = head(colours).reshape(-1, len(grid.rows_of_lanes), batch).T
@@ -80,7 +90,8 @@ class Lean(Network):
         def bound(memory: Any, time: Array) -> Any:
             return self.apply({"params": params}, memory, time, method=step)
 
-        times = jnp.arange(columns + SKEW * (rows - 1), dtype=jnp.int32)
+        times = jnp.arange(columns + skew * (rows - 1), dtype=jnp.int32)
         empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(bound, None, times[0])[0])
-        images, records = jax.tree.map(lambda x: Wavefront.arrange(x, rows, columns), lax.scan(bound, empty, times)[1])
+        _, by_time = lax.scan(bound, empty, times)
+        images, records = jax.tree.map(lambda x: Wavefront.arrange(x, rows, columns, skew), by_time)
         return jnp.moveaxis(images, 2, 0), records

@@ -5,6 +5,7 @@ a pixel, so the same layers serve both.
 """
 
 import abc
+import math
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
@@ -22,13 +23,28 @@ Colours = Float[Array, "channels pixels"]
 OfColours = Callable[[Colours], Array]
 """An array that may depend on each pixel's own colours, which a wavefront learns only at its end."""
 
+Patterns = Sequence[Float[np.ndarray, "n hypotheses length"]]
+"""One array that varies with the column, and one that varies with the row."""
+
+Attend = Callable[[Array, Array, Array], Array]
+"""Takes queries (..., n, queries), entries (..., m, keys) and weights (..., keys, queries). Gives (..., o, queries)."""
+
 LEFT, ABOVE = (0, -1), (-1, 0)
 SKEW = 3  # all pixels with the same column + SKEW * row can be drawn together
 CELL = ((0, 0), (0, 1), (1, 0), (1, 1))  # the rows and columns of its pixels
 DECAY = 0.95  # of a running mean, for each pixel
+WINDOW = 32  # attention stays within squares of this side, counted from the top left
+_QUERY_ROWS = 8  # attend together, so that most of the products with later pixels are left out
+
+
+def nearness(down: Array, right: Array) -> Array:
+    """Attention's weight for a pixel at this step, before it compares anything. It is 0 unless that pixel is earlier."""
+    earlier = (down < 0) | ((down == 0) & (right < 0))
+    return jnp.where(earlier, lax.rsqrt((1 + down**2 + right**2).astype(jnp.float32)), jnp.float32(0))
 
 
 class Grid(abc.ABC):
+    shape: Sequence[int]  # the batch, rows and columns of the images
     row: Array  # of each pixel
     column: Array
     columns: Array | int  # in its image
@@ -55,6 +71,20 @@ class Grid(abc.ABC):
     @abc.abstractmethod
     def from_cells(self, x: Float[Array, "4 n cells"]) -> Float[Array, "n pixels"]:
         """Each pixel gets what its cell has for its place in `CELL`."""
+
+    # The next three read whole rows, so a sampler must go in raster order. A line is one row of one image.
+
+    @abc.abstractmethod
+    def correlate_above(self, x: OfColours, patterns: Patterns) -> Float[Array, "2 hypotheses lines"]:
+        """For each axis, the sum over all rows above of x (2, n, pixels) times that axis's patterns."""
+
+    @abc.abstractmethod
+    def expectation(self, belief: Float[Array, "2 hypotheses lines"], patterns: Patterns) -> Float[Array, "2 n pixels"]:
+        """Each pattern at each pixel, averaged over the hypotheses."""
+
+    @abc.abstractmethod
+    def attend(self, queries: Float[Array, "heads n pixels"], entries: OfColours, attend: Attend) -> Array:
+        """Applies `attend` to the entries (heads, m, pixels) of each pixel's `WINDOW`, weighted by `nearness`."""
 
     @abc.abstractmethod
     def _shifted(self, x: OfColours, steps: Sequence[Step]) -> list[Array]: ...
@@ -93,6 +123,47 @@ class Whole(Grid):
         high, wide = (rows + 1) // 2, (columns + 1) // 2
         images = x.reshape(2, 2, -1, high, wide).transpose(2, 3, 0, 4, 1).reshape(-1, 2 * high, 2 * wide)
         return images[:, :rows, :columns].reshape(x.shape[1], -1)
+
+    def correlate_above(self, x: OfColours, patterns: Patterns) -> Array:
+        along, down = self._without_padding(x).reshape(2, -1, *self.shape)
+        with in_float32("block_grid"):
+            along = jnp.einsum("nbrc,nhc->hbr", along, patterns[0])
+            down = jnp.einsum("nbr,nhr->hbr", down.sum(axis=-1), patterns[1])
+        each_row = jnp.pad(jnp.stack([along, down])[..., :-1], [(0, 0), (0, 0), (0, 0), (1, 0)])
+        return jnp.cumsum(each_row, axis=-1).reshape(2, len(along), -1)
+
+    def expectation(self, belief: Array, patterns: Patterns) -> Array:
+        along, down = belief.reshape(2, -1, *self.shape[:2])
+        with in_float32("block_grid"):
+            along = jnp.einsum("hbr,nhc->nbrc", along, patterns[0])
+            down = jnp.einsum("hbr,nhr->nbr", down, patterns[1])
+        return jnp.stack(jnp.broadcast_arrays(along, down[..., None])).reshape(2, len(along), -1)
+
+    def attend(self, queries: Array, entries: OfColours, attend: Attend) -> Array:
+        batch, rows, columns = self.shape
+        high, wide = min(rows, WINDOW), min(columns, WINDOW)
+        down, across = math.ceil(rows / high), math.ceil(columns / wide)
+
+        def to_windows(x: Array) -> Float[Array, "batch down across heads n pixels"]:
+            padding = [(0, 0), (0, 0), (0, 0), (0, -rows % high), (0, -columns % wide)]
+            x = jnp.pad(x.reshape(*x.shape[:2], *self.shape), padding).reshape(
+                *x.shape[:2], batch, down, high, across, wide
+            )
+            return x.transpose(2, 3, 5, 0, 1, 4, 6).reshape(batch, down, across, *x.shape[:2], -1)
+
+        queries, held = to_windows(queries), to_windows(self._without_padding(entries))
+        row, column = jnp.indices((high, wide), jnp.int32).reshape(2, -1)
+        parts = []
+        for start in range(0, high * wide, _QUERY_ROWS * wide):
+            asking, seen = slice(start, start + _QUERY_ROWS * wide), slice(start + _QUERY_ROWS * wide)
+            weights = nearness(row[seen, None] - row[asking], column[seen, None] - column[asking])
+            parts.append(attend(queries[..., asking], held[..., seen], lax.optimization_barrier(weights)))
+        found = jnp.concatenate(parts, axis=-1).reshape(batch, down, across, -1, high, wide).transpose(3, 0, 1, 4, 2, 5)
+        found = found.reshape(-1, batch, down * high, across * wide)[..., :rows, :columns]
+        return found.reshape(queries.shape[3], -1, len(self.row))
+
+    def _without_padding(self, x: OfColours) -> Array:
+        return x(self.colours) if self._widths is None else jnp.where(self.column < self.columns, x(self.colours), 0)
 
     def _shifted(self, x: OfColours, steps: Sequence[Step]) -> list[Array]:
         # Whatever comes from another row's end, or from another image, `around` then replaces.

@@ -10,9 +10,9 @@ from jax import Array
 from jaxtyping import Float
 
 from pixelcnn.model.distribution import Distribution, categorical
-from pixelcnn.model.lean.features import Neighbourhood, Planes, joined, log_size, soft_clip
+from pixelcnn.model.lean.features import Neighbourhood, joined, log_size, origin, soft_clip
 from pixelcnn.model.lean.grid import Colours
-from pixelcnn.model.lean.layers import Dense, Filter, gated, scale_of
+from pixelcnn.model.lean.layers import Dense, Filter, Guess, gated, scale_of
 from pixelcnn.model.logistic_mixture import log_bin
 from pixelcnn.model.precision import Arithmetic
 
@@ -26,11 +26,11 @@ class Head(nn.Module):
 
     @nn.compact
     def __call__(
-        self, y: Array, near: Neighbourhood, guess: tuple[Planes, Planes], colours: Colours
+        self, y: Array, near: Neighbourhood, guess: Guess, colours: Colours
     ) -> Float[Array, "channels*3*components pixels"]:
         channels, count, hidden = len(colours), self.components, max(len(y) // 2, 1)
         centre, log_scale = Filter(self.arithmetic, name="filter")(y, near)
-        centre, scale = centre + guess[0], scale_of(near, log_scale + 0.5 * guess[1])
+        centre, scale = centre + guess.centre, scale_of(near, log_scale + 0.5 * guess.log_scale)
         # Pixels often repeat the one to the left or above exactly, which a filter cannot. Two components start there.
         copies = min(2, count // 2)
         start = np.stack([-2.0 * (np.arange(count) < copies), np.zeros(count), np.linspace(-1.2, 0.2, count)])
@@ -57,7 +57,7 @@ class Head(nn.Module):
 
             logits, offsets, log_scales = mixture.reshape(3, count, -1) + start[..., None].astype(np.float32)
             means = [near.differences[:copies, c] + 0.1 * offsets[:copies], middle + scale[c] * offsets[copies:]]
-            base = near.anchor[c] + colours[c - 1] if c else near.anchor[c]  # from a plane's residual to the colour
+            base = near.anchor[c] + origin(colours, c, near.cb_share) if c else near.anchor[c]
             log_scales = jnp.maximum(log_scales + jnp.log(scale[c]), _LEAST_LOG_SCALE)
             outputs += [logits, base + jnp.concatenate(means), log_scales]
         return jnp.concatenate(outputs).reshape(channels * 3 * count, -1)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -20,7 +21,7 @@ _TAPS = NEIGHBOURS[:4]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _product(kernel: Float[Array, "outputs inputs"], x: Float[Array, "inputs pixels"], arithmetic: Arithmetic) -> Array:
+def product(kernel: Float[Array, "*n out in"], x: Float[Array, "*n in pixels"], arithmetic: Arithmetic) -> Array:
     """What `Arithmetic.bilinear` would compute, with bfloat16 operands where the device has them."""
     return _forward(kernel, x, arithmetic)[0]
 
@@ -33,12 +34,12 @@ def _forward(kernel: Array, x: Array, arithmetic: Arithmetic) -> tuple[Array, tu
 def _backward(arithmetic: Arithmetic, operands: tuple[Operand, Operand], cotangent: Array) -> tuple[Array, Array]:
     (kernel, x), dy = operands, arithmetic.gradient_operand(cotangent)
     # Folded into the product, the transpose would halve its rate on a CPU.
-    transposed = lax.optimization_barrier(tuple(part.T for part in kernel))
-    to_kernel = arithmetic.multiply(functools.partial(jnp.einsum, "op,ip->oi"), dy, x)
+    transposed = lax.optimization_barrier(tuple(part.mT for part in kernel))
+    to_kernel = arithmetic.multiply(functools.partial(jnp.einsum, "...op,...ip->...oi"), dy, x)
     return to_kernel, arithmetic.multiply(jnp.matmul, transposed, dy)
 
 
-_product.defvjp(_forward, _backward)
+product.defvjp(_forward, _backward)
 
 
 class Dense(nn.Module):
@@ -52,7 +53,7 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         draw = nn.initializers.normal(self.scale / math.sqrt(len(x)))
-        y = _product(self.param("kernel", draw, (self.features, len(x)), jnp.float32), x, self.arithmetic)
+        y = product(self.param("kernel", draw, (self.features, len(x)), jnp.float32), x, self.arithmetic)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, self.features, jnp.float32)[:, None]
         return y
@@ -93,7 +94,7 @@ class Block(nn.Module):
     number: int
 
     @nn.compact
-    def __call__(self, x: Array, grid: Grid, dropout: Dropout) -> Array:
+    def __call__(self, x: Array, grid: Grid, dropout: Dropout, place: Sequence[Array] = ()) -> Array:
         dense, width = functools.partial(Dense, arithmetic=self.arithmetic), len(x)
         if self.number and (share := width // 4):
             # Running means tell a pixel of the image's noise and colour, at almost no cost.
@@ -106,7 +107,8 @@ class Block(nn.Module):
         taps = self.param("taps", _first_taps, width)[..., None]
         others = zip(taps[:-1], grid.around(lambda _: y, _TAPS), strict=True)
         around = sum((tap * other for tap, other in others), taps[-1] * y)
-        hidden = gated(dense(_EXPANSION * width, name="gate")(around), dense(_EXPANSION * width, name="value")(y))
+        opening = dense(_EXPANSION * width, name="gate")(joined([around, *place]))
+        hidden = gated(opening, dense(_EXPANSION * width, name="value")(y))
         return x + dense(width, scale=0.3, use_bias=False, name="project")(dropout(hidden))
 
 
@@ -114,6 +116,14 @@ def _first_taps(key: Array, width: int) -> Float[Array, "5 width"]:
     """Each neighbour starts with an eighth of the channels, and the pixel itself with the rest."""
     source = jnp.minimum(8 * jnp.arange(width) // width, len(_TAPS))
     return jax.nn.one_hot(source, len(_TAPS) + 1, dtype=jnp.float32, axis=0)
+
+
+class Guess(NamedTuple):
+    centre: Planes  # of the residual
+    log_scale: Planes  # over the spread
+
+    def error(self, near: Neighbourhood, colours: Colours) -> Planes:
+        return (near.residual(colours) - self.centre) / scale_of(near, self.log_scale)
 
 
 class Filter(nn.Module):
@@ -139,11 +149,11 @@ class Feedback(nn.Module):
     arithmetic: Arithmetic
 
     @nn.compact
-    def __call__(self, x: Array, grid: Grid, near: Neighbourhood) -> tuple[Array, tuple[Planes, Planes]]:
-        centre, log_scale = guess = Filter(self.exact, name="guess")(normalized(x), near)
+    def __call__(self, x: Array, grid: Grid, near: Neighbourhood) -> tuple[Array, Guess]:
+        centre, log_scale = guess = Guess(*Filter(self.exact, name="guess")(normalized(x), near))
 
         def errors(colours: Colours) -> Array:
-            error = lax.optimization_barrier((near.residual(colours) - centre) / scale_of(near, log_scale))
+            error = lax.optimization_barrier(guess.error(near, colours))
             return jnp.stack([soft_clip(error), log_size(error)])
 
         told = joined([*grid.around(errors, NEIGHBOURS[:8]), soft_clip(centre / near.spread), log_scale])

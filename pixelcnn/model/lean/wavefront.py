@@ -7,37 +7,55 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Float
 
-from pixelcnn.model.lean.grid import CELL, DECAY, LEFT, SKEW, Colours, Grid, OfColours, Step
+from pixelcnn.model.lean.grid import (
+    CELL,
+    DECAY,
+    LEFT,
+    WINDOW,
+    Attend,
+    Colours,
+    Grid,
+    OfColours,
+    Patterns,
+    Step,
+    nearness,
+)
+from pixelcnn.model.precision import in_float32
+
+Memory = list[tuple[Array, Array]]
+"""For each look at other pixels, in the order of the calls: a ring of past values, and the newest, which is yet to be put in."""
 
 
 class Wavefront(Grid):
-    """The pixels with column + SKEW * row == time. Each lane works along a row, and then takes the next that is free.
+    """The pixels with column + skew * row == time. Each lane works along a row, and then takes the next that is free.
 
-    `memory` has, for each look at other pixels in the order of the calls, what the last few wavefronts held.
+    A skew of the image's width gives one lane, which goes in raster order.
     """
 
-    def __init__(self, shape: tuple[int, ...], time: Array, memory: list[list[Array]] | None) -> None:
+    def __init__(self, shape: tuple[int, ...], skew: int, time: Array, memory: Memory | None) -> None:
         self.batch, rows, self.columns, channels = shape
-        period = math.ceil(self.columns / SKEW)
+        self.shape, self._skew, self._time = shape[:3], skew, time
+        period = math.ceil(self.columns / skew)
         lane = jnp.arange(min(period, rows), dtype=jnp.int32)
-        turn, column = jnp.divmod(time - SKEW * lane, SKEW * period)
+        turn, column = jnp.divmod(time - skew * lane, skew * period)
         # A lane that is outside the image repeats its nearest pixel. Nothing reads what it computes.
         self.rows_of_lanes = jnp.clip(lane + period * turn, 0, rows - 1)
         self.columns_of_lanes = jnp.minimum(column, self.columns - 1)
         self.row, self.column = (jnp.repeat(x, self.batch) for x in (self.rows_of_lanes, self.columns_of_lanes))
         self.blank = jnp.zeros((channels, len(self.row)), jnp.float32)
-        self._memory, self._looks = memory, list[tuple[OfColours, list[Array]]]()
+        self._memory, self._looks = memory, list[tuple[Array, OfColours]]()
         self._stride = 1  # pixels between neighbours
 
     @staticmethod
-    def arrange(by_time: Array, rows: int, columns: int) -> Array:
+    def arrange(by_time: Array, rows: int, columns: int, skew: int) -> Array:
         """From (time, lanes, ...) to (rows, columns, ...)."""
         row, column = np.indices((rows, columns), np.int32)
-        return by_time[column + SKEW * row, row % by_time.shape[1]]
+        return by_time[column + skew * row, row % by_time.shape[1]]
 
-    def next_memory(self, colours: Colours) -> list[list[Array]]:
-        return [[x(colours), *past[:-1]] for x, past in self._looks]
+    def next_memory(self, colours: Colours) -> Memory:
+        return [(ring, x(colours)) for ring, x in self._looks]
 
     def each_pixel(self, x: Array) -> Array:
         return jnp.tile(x.T, (1, len(self.rows_of_lanes)))
@@ -66,9 +84,51 @@ class Wavefront(Grid):
         place = jnp.broadcast_to(2 * (self.row % 2) + self.column % 2, x.shape[1:])
         return lax.select_n(place, *(at_first(i, *step) for i, step in enumerate(CELL)))
 
+    def correlate_above(self, x: OfColours, patterns: Patterns) -> Array:
+        def with_this_pixel(colours: Colours) -> Array:
+            with in_float32("block_grid"):
+                return jnp.stack([so_far + self._here(patterns).mT @ x(colours), above])
+
+        so_far = above = jnp.zeros((2, patterns[0].shape[1], self.batch), jnp.float32)  # for the memory's shape
+        [[so_far, above]] = self._history(with_this_pixel, 1)
+        above = jnp.where(self.column == 0, so_far, above)
+        return above
+
+    def expectation(self, belief: Array, patterns: Patterns) -> Array:
+        with in_float32("block_grid"):
+            return self._here(patterns) @ belief
+
+    def attend(self, queries: Array, entries: OfColours, attend: Attend) -> Array:
+        _, rows, columns = self.shape
+        high, wide, row, column = min(rows, WINDOW), min(columns, WINDOW), self.row[0], self.column[0]
+        ring = self._history(entries, high * columns)
+        left = column // wide * wide
+        first = jnp.minimum(left, columns - wide)  # the slice of a window that the edge cuts begins before it
+        held = lax.dynamic_slice_in_dim(ring.reshape(high, columns, *ring.shape[1:]), first, wide, axis=1)
+        rows_held, columns_held = jnp.indices((high, wide), jnp.int32).reshape(2, -1, 1)
+        weights = nearness(rows_held - row % high, first + columns_held - column) * (first + columns_held >= left)
+        held = held.reshape(-1, *ring.shape[1:]).transpose(3, 1, 2, 0)
+        return attend(queries.transpose(2, 0, 1)[..., None], held, weights)[..., 0].transpose(1, 2, 0)
+
+    def _here(self, patterns: Patterns) -> Float[Array, "2 n hypotheses"]:
+        places = self.column[0], self.row[0]
+        return jnp.stack([jnp.asarray(np.moveaxis(one, -1, 0))[at] for one, at in zip(patterns, places, strict=True)])
+
     def _shifted(self, x: OfColours, steps: Sequence[Step]) -> list[Array]:
         steps = [(self._stride * down, self._stride * right) for down, right in steps]
-        lags = [-SKEW * down - right for down, right in steps]
-        past = [jnp.zeros_like(x(self.blank))] * max(lags) if self._memory is None else self._memory[len(self._looks)]
-        self._looks.append((x, past))
-        return [jnp.roll(past[lag - 1], -down * self.batch, -1) for lag, (down, _) in zip(lags, steps, strict=True)]
+        lags = [-self._skew * down - right for down, right in steps]  # one below 1 leads out of a narrow image
+        ring = self._history(x, max(1, *lags))
+        past = (ring[(self._time - lag) % len(ring)] for lag in lags)
+        return [jnp.roll(one, -down * self.batch, -1) for one, (down, _) in zip(past, steps, strict=True)]
+
+    def _history(self, x: OfColours, length: int) -> Float[Array, "length ..."]:
+        """x at the last `length` times, with time t at index t % length.
+
+        The newest value goes in at the start of the next step, before any read, so that XLA need not copy the ring.
+        """
+        if self._memory is None:
+            ring = jnp.zeros((length, *x(self.blank).shape), jnp.float32)
+        else:
+            ring = lax.dynamic_update_index_in_dim(*self._memory[len(self._looks)], (self._time - 1) % length, 0)
+        self._looks.append((ring, x))
+        return ring
