@@ -37,6 +37,7 @@ from pixelcnn.model.network import build_network, products
 from pixelcnn.storage import metrics
 from pixelcnn.storage.models import describe
 from pixelcnn.storage.run_directory import RunDirectory
+from pixelcnn.training.recipe import read_config
 
 DEFAULT = Settings.of({"batch_size": 4})
 SMALL = Settings.of({"n_resnet": 1, "n_feature": 32, "n_logistic_mix": 5, "batch_size": 16})
@@ -105,7 +106,13 @@ class Benchmark:
 
     def lean(self) -> dict[str, Any]:
         """`cifar10-lean`'s step as a share of the matrix product's rate; and drawing 16 images, in scoring passes."""
-        settings = describe("cifar10-lean").settings
+        return self._lean(describe("cifar10-lean").settings)
+
+    def record(self) -> dict[str, Any]:
+        """The same, for the preset `record`."""
+        return self._lean(Settings.of(read_config("record")))
+
+    def _lean(self, settings: Settings) -> dict[str, Any]:
         sixteen = settings.replace(batch_size=16)
         work = {"score": workloads.score(sixteen), "sample": workloads.sample(sixteen)}
         work["step"] = workloads.train_step(settings)

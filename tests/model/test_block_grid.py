@@ -38,6 +38,12 @@ def test_a_belief_in_the_true_side_passes_and_one_in_its_alias_does_not(axis, si
     assert aliases.judge(certain_of(alias, 64), jumps) == (alias, True)
 
 
+def test_sharp_edges_whose_third_harmonic_is_the_strongest_are_no_alias():
+    phase = 2 * np.pi * (np.arange(32) + 0.5) * 72 / 512
+    jumps = np.cos(phase) + np.cos(2 * phase) + 1.2 * np.cos(3 * phase) + np.random.default_rng(0).normal(size=(64, 32))
+    assert aliases.judge(certain_of(72, 64), jumps) == (72, False)
+
+
 def test_images_with_no_grid_have_no_alias():
     noise = np.random.default_rng(0).normal(size=(64, 32))
     assert not any(aliases.judge(certain_of(side, 64), noise).is_alias for side in SIDES)

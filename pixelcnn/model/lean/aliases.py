@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from pixelcnn.model.lean.block_grid import SIDES, harmonics
+from pixelcnn.model.lean.block_grid import LOUDNESS, SIDES, harmonics
 from pixelcnn.model.network import Network, Params
 
 _CLEAR = 4  # standard errors
@@ -30,13 +30,14 @@ def examine(network: Network, params: Params, images: np.ndarray, labels: np.nda
 
 
 def judge(beliefs: Float[np.ndarray, "images sides"], jumps: Float[np.ndarray, "images length"]) -> Finding:
-    """It is an alias if a higher harmonic of the believed grids follows the jumps clearly, and better than the first."""
+    """The beliefs are an alias if grids two or three times as fine follow the jumps clearly better."""
     centred = jumps - jumps.mean(axis=1, keepdims=True)
-    cosines_and_sines = np.einsum("ns,wsl,nl->wn", beliefs, harmonics(jumps.shape[1]), centred, optimize=True)
-    each = cosines_and_sines[::2] + 1j * cosines_and_sines[1::2]
-    strengths, errors = abs(each.mean(axis=1)), each.std(axis=1) / np.sqrt(len(beliefs))
-    best = strengths.argmax()
-    return Finding(round(SIDES[beliefs.sum(axis=0).argmax()]), bool(best and strengths[best] > _CLEAR * errors[best]))
+    waves = np.stack([harmonics(jumps.shape[1], finer * SIDES) for finer in (1, 2, 3)])
+    cosines_and_sines = np.einsum("ns,gwsl,nl->gwn", beliefs, waves, centred, optimize=True)
+    each = cosines_and_sines[:, ::2] + 1j * cosines_and_sines[:, 1::2]
+    believed, *rivals = abs(each.mean(axis=-1)) @ LOUDNESS
+    error = each.std(axis=-1).mean() / np.sqrt(len(beliefs))
+    return Finding(round(SIDES[beliefs.sum(axis=0).argmax()]), bool(max(rivals) > believed + _CLEAR * error))
 
 
 @functools.partial(jax.jit, static_argnums=0)

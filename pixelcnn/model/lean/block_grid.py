@@ -1,7 +1,7 @@
 """`block_grid`: infers, from the rows above, the block grid of the JPEG that an image was reduced from.
 
-A JPEG codes colour in blocks of 16x16 pixels from its top left corner, and keeps little detail inside one. Reduced to 32
-pixels from a side of S, its colours are smooth within cells of 512 / S pixels, and jump between them.
+A JPEG codes colour in blocks of 16x16 pixels from its top left corner, and keeps little detail inside one. Reduced to
+32 pixels from a side of S, its colours are smooth within cells of 512 / S pixels, and jump between them.
 """
 
 import flax.linen as nn
@@ -20,9 +20,10 @@ SIDES = np.linspace(56, 166, 96)  # the hypotheses for S. One more, the last, is
 _KNOTS = 3  # how clear a harmonic is depends on the period, so each has a vote for short, middling and long sides
 _VOTE_WEIGHT = 0.05
 
-# At some wrong side, a higher harmonic looks just like the true side's first. So that no such alias takes hold, the first
-# harmonic votes loudest, and starts out voting for jumps in colour.
-_LOUDNESS = np.array([*[1, 1, 0.5, 0.5, 0.25, 0.25] * _KNOTS, 1], np.float32)[:, None]
+# At some wrong side, a higher harmonic looks just like the true side's first. So that no such alias takes hold, the
+# first harmonic votes loudest, and starts out voting for jumps in colour.
+LOUDNESS = np.array([1, 0.5, 0.25])
+_VOTE_SCALES = np.array([*np.tile(LOUDNESS.repeat(2), _KNOTS), 1], np.float32)[:, None]
 _VOTE_OF_A_JUMP = np.array([*[1.6, 1.1, 0, 0, 0, 0] * _KNOTS, 0], np.float32)[:, None]
 
 
@@ -34,15 +35,15 @@ class BlockGrid(nn.Module):
     @nn.compact
     def __call__(self, x: Array, grid: Grid, near: Neighbourhood) -> Float[Array, "16 pixels"]:
         y = normalized(x)
-        from_stream = Dense(2 * len(_LOUDNESS), self.arithmetic, 0.1, name="vote")(y)
-        from_own = Dense(2 * len(_LOUDNESS), self.arithmetic, 0.03, use_bias=False, name="own_vote")
+        from_stream = Dense(2 * len(_VOTE_SCALES), self.arithmetic, 0.1, name="vote")(y)
+        from_own = Dense(2 * len(_VOTE_SCALES), self.arithmetic, 0.03, use_bias=False, name="own_vote")
 
         def votes(colours: Colours) -> Float[Array, "2 votes pixels"]:
             """These see the pixel's own colours, so only later rows may count them."""
             own, jump = near.residual(colours) / near.spread, jumps(near, colours)
             learned = from_stream + from_own(joined([soft_clip(own), log_size(own), jump]))
             fixed = _VOTE_OF_A_JUMP * jnp.stack([_in_colour(jump), -_in_colour(jump)])[:, None]
-            return _LOUDNESS * learned.reshape(fixed.shape) + fixed
+            return _VOTE_SCALES * learned.reshape(fixed.shape) + fixed
 
         lengths = grid.shape[2], grid.shape[1]
         prior = self.param("prior", nn.initializers.zeros, (2, len(SIDES) + 1), jnp.float32)
@@ -65,9 +66,9 @@ def _in_colour(x: Planes) -> Float[Array, " pixels"]:
     return x[-2:].mean(axis=0)
 
 
-def harmonics(length: int) -> Float[np.ndarray, "6 sides length"]:
+def harmonics(length: int, sides: np.ndarray = SIDES) -> Float[np.ndarray, "6 sides length"]:
     """Cosines and sines of each pixel's place within its cell."""
-    phase = 2 * np.pi * (np.arange(length) + 0.5) * SIDES[:, None] / 512
+    phase = 2 * np.pi * (np.arange(length) + 0.5) * sides[:, None] / 512
     return np.stack([wave(m * phase) for m in (1, 2, 3) for wave in (np.cos, np.sin)])
 
 

@@ -38,7 +38,7 @@ _QUERY_ROWS = 8  # attend together, so that most of the products with later pixe
 
 
 def nearness(down: Array, right: Array) -> Array:
-    """Attention's weight for a pixel at this step, before it compares anything. It is 0 unless that pixel is earlier."""
+    """Attention's weight for the pixel at this step, before any comparison. It is 0 unless that pixel is earlier."""
     earlier = (down < 0) | ((down == 0) & (right < 0))
     return jnp.where(earlier, lax.rsqrt((1 + down**2 + right**2).astype(jnp.float32)), jnp.float32(0))
 

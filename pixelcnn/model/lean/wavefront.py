@@ -25,7 +25,7 @@ from pixelcnn.model.lean.grid import (
 from pixelcnn.model.precision import in_float32
 
 Memory = list[tuple[Array, Array]]
-"""For each look at other pixels, in the order of the calls: a ring of past values, and the newest, which is yet to be put in."""
+"""For each look at other pixels, in order: a ring of past values, and the newest, which is yet to be put in."""
 
 
 class Wavefront(Grid):
