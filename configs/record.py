@@ -1,0 +1,40 @@
+"""Our run for 2.92 bits/dim on CIFAR-10 with a CPU: whole images, no flips and no labels.
+
+    python train.py --config=record
+
+docs/lean.md gives its cost and the reasons for its settings.
+"""
+
+from pixelcnn.config import ConfigDict, default_config
+
+
+def get_config() -> ConfigDict:
+    return default_config(
+        network="lean",
+        n_resnet=10,
+        n_feature=224,
+        n_logistic_mix=8,
+        coarse_levels=2,
+        block_grid=True,
+        attention_layers=4,
+        dropout_rate=0.0,
+        batch_size=32,
+        microbatch_size=2,
+        num_steps=11400,
+        optimizer="muon_all",
+        learning_rate=0.004,
+        weight_decay=0.08,
+        schedule="constant",
+        warmup_steps=100,
+        cooldown_steps=4500,
+        beta1=0.9,
+        beta2=0.99,
+        clip_norm=1.0,
+        polyak_decay=0.998,
+        validation_examples=1000,
+        log_every_steps=25,
+        eval_every_steps=2850,
+        sample_every_steps=0,
+        checkpoint_every_steps=1000,
+        keep_every_steps=1000,
+    )
