@@ -180,7 +180,8 @@ class Settings:
         names = [*(name for name, rule in RULES.items() if rule.defines_run), "cooldown_steps"]
         if self.anneals:
             names += ["num_steps"] if self.num_steps else ["num_steps", "num_epochs"]
-        return {name: getattr(self, name) for name in names}
+        unused = {} if self.schedule == "exponential" else {"lr_decay": Settings.lr_decay}
+        return {name: getattr(self, name) for name in names} | unused
 
     def fixed(self) -> dict[str, Any]:
         """Those of them that a resumed run can never change. A cool-down may move until it has begun."""
@@ -196,7 +197,7 @@ class Settings:
 
     def default_workdir(self) -> str:
         # Only departures from the defaults count, so that a new setting renames no one's run.
-        changed = {name: value for name, value in self.fixed().items() if value != getattr(Settings, name)}
+        changed = {name: x for name in self.fixed() if (x := getattr(self, name)) != getattr(Settings, name)}
         digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
         data = re.sub(r"\W+", "_", self.dataset.rstrip("/").rpartition("/")[2])[:40]
         return f"runs/{data}-{self.precision}-seed{self.seed}-{digest}"
@@ -230,6 +231,14 @@ class Settings:
         if not match or not 1 <= int(match[1]) <= int(match[2]):
             raise UserError(f"profile_steps must be A:B with 1 <= A <= B, not {self.profile_steps!r}")
         return range(int(match[1]), int(match[2]) + 1)
+
+    def require_effect(self) -> None:
+        """Refuses what a new run would ignore. A stored run may have such settings."""
+        if self.schedule != "exponential" and self.lr_decay not in (Settings.lr_decay, 1):
+            raise UserError(f"lr_decay={self.lr_decay} has no effect under schedule={self.schedule}: leave it out")
+        for name in ("epsilon", "epsilon_root", "learning_rate", "weight_decay", "clip_norm"):
+            if (value := getattr(self, name)) and not 1e-37 <= value <= 1e38:
+                raise UserError(f"{name}={value} is outside float32's range, 1e-37 to 1e38")
 
     def _check_together(self) -> None:
         _ = self.profile_range

@@ -13,6 +13,7 @@ import rich.progress
 from pixelcnn.errors import brief
 
 _PLAIN_INTERVAL = 30  # seconds between progress lines in a log
+_LONGEST = 86_400 * datetime.timedelta.max.days
 
 
 class _Console(rich.console.Console):
@@ -47,7 +48,7 @@ def silence() -> None:
 
 
 def duration(seconds: float) -> str:
-    return str(datetime.timedelta(seconds=round(seconds)))
+    return str(datetime.timedelta(seconds=round(min(seconds, _LONGEST))))
 
 
 @contextlib.contextmanager

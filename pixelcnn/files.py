@@ -1,5 +1,6 @@
 """Paths that may be local or in a bucket, and writes that are whole or absent."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -18,6 +19,8 @@ from pixelcnn.errors import UserError, brief
 PathLike = str | os.PathLike[str]
 
 MAX_JSON_BYTES = 2**24
+
+_partials: set[pathlib.Path] = set()  # that are being written
 
 
 def is_remote(path: PathLike) -> bool:
@@ -78,6 +81,7 @@ def replacing(path: PathLike) -> Iterator[IO[bytes]]:
         upload.close()
         return
     partial = pathlib.Path(target.parent, f".{target.name[:50]}.{uuid.uuid4().hex[:8]}.partial")
+    _partials.add(partial)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
@@ -88,8 +92,20 @@ def replacing(path: PathLike) -> Iterator[IO[bytes]]:
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        _remove(partial)
+
+
+@atexit.register
+def remove_partials() -> None:
+    """For a process that ends while a thread or a generator is writing."""
+    for partial in [*_partials]:
+        _remove(partial)
+
+
+def _remove(partial: pathlib.Path) -> None:
+    with contextlib.suppress(OSError):
+        partial.unlink()
+    _partials.discard(partial)
 
 
 def write(path: PathLike, content: bytes | str) -> None:

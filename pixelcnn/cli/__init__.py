@@ -34,6 +34,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs a command. What the user can mend ends in one line and a non-zero status."""
+    signal.signal(signal.SIGTERM, _terminate)
     try:
         _dispatch(*(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:
@@ -48,6 +49,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         if is_storage_fault(error):
             _leave(f"error: {brief(error)}", 1)
         raise
+
+
+def _terminate(number: int, frame: object) -> None:
+    """By default the process would end on the spot, and leave its unfinished files."""
+    _leave("Terminated.", 128 + number)
 
 
 def _dispatch(name: str = "--help", *argv: str) -> None:
@@ -72,6 +78,7 @@ def load_command(name: str) -> tuple[ModuleType, Parser]:
     command = importlib.import_module(f"pixelcnn.cli.{name}_" if name == "import" else f"pixelcnn.cli.{name}")
     parser = Parser(prog=f"pixelcnn {name}", description=command.__doc__)
     command.add_arguments(parser)
+    paths.add_overwrite(parser)
     return command, parser
 
 

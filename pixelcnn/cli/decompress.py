@@ -29,7 +29,6 @@ def run(arguments: argparse.Namespace) -> None:
     from pixelcnn.storage import pictures
 
     entries, targets = paths.pair_files(arguments, lambda entry: entry.base.endswith(".pxc"), ".pxc file")
-    paths.require_no_picture_of_theirs(arguments.output.files() if arguments.output.names else ())
     headers = [container.unpack(_content(entry), entry)[0] for entry in entries]
     runtime.configure()
 

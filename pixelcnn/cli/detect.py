@@ -112,6 +112,7 @@ def _sets(
     """The inside and the outside images, without labels. One set may be arrays while the other is resized to match."""
     from pixelcnn.inference import selection
     from pixelcnn.lab.detection import analysis, calibration
+    from pixelcnn.storage import pictures
 
     is_asked = arguments.image_size not in (AS_TRAINED, None)
     if arguments.image_size == AS_TRAINED:
@@ -133,9 +134,8 @@ def _sets(
             raise UserError(f"a calibration holds up to {calibration.MAX_IMAGES:,} images: use --eval_examples")
     if saved and outside:
         saved.require_size(outside, arguments.calibration)
-    if arguments.heatmaps:
-        paths.name_files(arguments, arguments.heatmaps, outside)
-        paths.warn_if_inside(arguments.heatmaps, arguments.inside, arguments.outside)
+    if arguments.heatmaps and outside:
+        paths.name_files(arguments, arguments.heatmaps, pictures.file_names(outside))
     return inside, outside
 
 

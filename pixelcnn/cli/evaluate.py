@@ -34,10 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from pixelcnn.storage import pictures
+
     images = _choose_images(arguments)
     if arguments.heatmaps:
-        paths.name_files(arguments, arguments.heatmaps, images)
-        paths.warn_if_inside(arguments.heatmaps, arguments.dataset)
+        paths.name_files(arguments, arguments.heatmaps, pictures.file_names(images))
     if arguments.per_pixel and images.sizes is not None:
         raise UserError("--per_pixel writes one array, so it needs images of one size")
     runtime.configure()
@@ -45,7 +46,6 @@ def run(arguments: argparse.Namespace) -> None:
     from pixelcnn import console, load, tables
     from pixelcnn.inference import tiles
     from pixelcnn.inference.scoring import Scores
-    from pixelcnn.storage import pictures
 
     model = load(arguments.model, weights=arguments.weights, step=arguments.step, precision=arguments.precision)
     batches = model.pixel_bits(images, images.labels, batch_size=arguments.batch_size, tile=arguments.tile)

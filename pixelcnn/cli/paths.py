@@ -5,7 +5,6 @@ An argument that names a file has one of the classes below as its type. That is 
 
 import argparse
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,6 +24,9 @@ class Input(str):
     def files(self) -> Iterator[str]:
         """Every file that reading it may open. A run's own files are protected whether or not they are read."""
         yield self
+
+    def datasets(self) -> list[str]:
+        return []
 
 
 class Tree(Input):
@@ -51,22 +53,35 @@ class Data(Input):
 
         yield from files_of(self)
 
+    def datasets(self) -> list[str]:
+        return [self]
+
 
 class Model(Input):
     """A run directory, a model file or a packaged model, and with it the data that it was trained on."""
 
     def files(self) -> Iterator[str]:
-        from pixelcnn.storage.models import describe, locate
+        from pixelcnn.storage.models import locate
 
         yield str(locate(self))
-        for dataset in describe(self).settings.datasets().values():
+        for dataset in self.datasets():
             yield from Data(dataset).files()
+
+    def datasets(self) -> list[str]:
+        from pixelcnn.storage.models import describe
+
+        return [*describe(self).settings.datasets().values()]
 
 
 class Output(str):
     """A file that the command writes. `suffixes` are the endings of its format."""
 
     suffixes: tuple[str, ...] = ()
+    holds_images = False  # which a folder of data would take for its own
+
+    def needs_overwrite(self) -> bool:
+        """Whether its files are replaced only with `--overwrite`. A file that the user named in full needs none."""
+        return False
 
     def require_fitting_name(self) -> None:
         suffix = Path(self).suffix.lower()
@@ -87,7 +102,7 @@ class Html(Output):
 
 
 class Npy(Output):
-    suffixes = (".npy",)
+    suffixes, holds_images = (".npy",), True
 
 
 class Json(Output):
@@ -108,9 +123,13 @@ class ModelFile(Output):
 
 
 class Folder(Output):
-    """Of several files. The command sets `names`, or calls `name_files`, once it has read its input."""
+    """Of several files. The command calls `name_files` once it has read its input."""
 
     names: Sequence[str] = ()
+    holds_images = True
+
+    def needs_overwrite(self) -> bool:
+        return self.is_folder()
 
     def require_fitting_name(self) -> None:
         if os.path.isfile(self) or (Path(self).suffix.lower() in _FORMATS and not self.endswith("/")):
@@ -124,17 +143,14 @@ class Folder(Output):
 
 
 class Pictures(Folder):
-    """A grid, an array, or a folder. Its files are numbered unless it has `names`."""
+    """A grid, an array, or a folder."""
 
     def require_fitting_name(self) -> None:
         if not self.is_folder() and Path(self).suffix.lower() not in (".png", ".npy"):
             raise UserError(f"the output must be a .png, a .npy or a folder, not {self} (end a folder's name with /)")
 
     def files(self) -> list[str]:
-        if not self.is_folder():
-            return [self]
-        earlier = (path.name for path in Path(self).expanduser().glob("*.png") if re.fullmatch(r"\d{5,}", path.stem))
-        return super().files() or [os.path.join(self, name) for name in sorted({"00000.png", *earlier})]
+        return super().files() if self.is_folder() else [self]
 
     def is_folder(self) -> bool:
         from pixelcnn.storage.pictures import is_folder
@@ -146,6 +162,9 @@ class OneOrFolder(Output):
     """A file for a file, and a folder for a folder. `pair_files` settles which."""
 
     names: Sequence[str] | None = None
+
+    def needs_overwrite(self) -> bool:
+        return True
 
     def require_fitting_name(self) -> None:
         pass
@@ -170,8 +189,14 @@ class PreparedData(Output):
         return [os.path.join(self, MANIFEST)]
 
 
+def add_overwrite(parser: argparse.ArgumentParser) -> None:
+    """To a command that has outputs."""
+    if any(isinstance(action.type, type) and issubclass(action.type, Output) for action in parser._actions):
+        parser.add_argument("--overwrite", action="store_true", help="replace earlier outputs that would be kept")
+
+
 def check(arguments: argparse.Namespace) -> None:
-    """Refuses an output that cannot be written, or that would replace an input, a run's file or another output."""
+    """Refuses an output that cannot be written, that would become data, or that would replace what it may not."""
     from pixelcnn.storage.run_directory import require_outside_runs
 
     values = [x for value in vars(arguments).values() for x in (value if isinstance(value, list) else [value])]
@@ -186,27 +211,20 @@ def check(arguments: argparse.Namespace) -> None:
             require_outside_runs(path)
             if (other := targets.setdefault(_identity(path), output)) is not output:
                 raise UserError(f"the outputs {other} and {output} are the same file")
-    if any(_absolute(path).exists() for output in outputs for path in output.files()):  # or nothing can be lost
-        for path in (path for source in inputs for path in source.files()):
-            if clash := targets.get(_identity(path)):
-                raise UserError(f"{clash} would replace {path}, an input: choose another output")
+    existing = [(output, path) for output in outputs for path in output.files() if _absolute(path).exists()]
+    for path in (path for source in inputs if existing for path in source.files()):
+        if clash := targets.get(_identity(path)):
+            raise UserError(f"{clash} would replace {path}, an input: choose another output")
+    for output, path in existing:
+        if output.needs_overwrite() and not arguments.overwrite:
+            raise UserError(f"{path} exists: add --overwrite to replace it, or choose another output")
+    for output in (output for output in outputs if output.holds_images):
+        _require_outside_data(output, [dataset for source in inputs for dataset in source.datasets()])
 
 
-def name_files(arguments: argparse.Namespace, folder: Folder, images: Any) -> None:
-    """Names a folder's pictures after the images. Those are the user's own names, so no file of theirs may have one."""
-    from pixelcnn.storage import pictures
-
-    folder.names = pictures.file_names(images)
+def name_files(arguments: argparse.Namespace, folder: Folder, names: Sequence[str]) -> None:
+    folder.names = names
     check(arguments)
-    require_no_picture_of_theirs(folder.files() if folder.is_folder() else ())
-
-
-def require_no_picture_of_theirs(targets: Sequence[str]) -> None:
-    from pixelcnn.storage import pictures
-
-    for path in targets:
-        if _absolute(path).exists() and not pictures.is_ours(path):
-            raise UserError(f"{path} exists, and pixelcnn did not write it: choose another folder")
 
 
 def pair_files(
@@ -235,13 +253,14 @@ def pair_files(
     return entries, output.files()
 
 
-def warn_if_inside(output: str, *datasets: str | None) -> None:
-    from pixelcnn import console
+def _require_outside_data(output: str, datasets: Sequence[str]) -> None:
     from pixelcnn.data import folders
+    from pixelcnn.data.dataset import is_path
+    from pixelcnn.data.source import Request
 
-    for data in filter(None, datasets):
-        if folders.would_hold(data, output):
-            console.warn(f"{output} is inside {data}, so its pictures will be read as part of that data")
+    for data in filter(is_path, datasets):
+        if folders.would_hold(Request.of(data).path, output):
+            raise UserError(f"{output} is inside {data}, and would be read as part of that data: choose another output")
 
 
 def check_workdir(path: str) -> None:

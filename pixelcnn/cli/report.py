@@ -66,8 +66,7 @@ def _draw(arguments: argparse.Namespace, report: "Report") -> None:
     if folder := arguments.figures:
         drawn = plots.of(report, pages.COLUMN)
         contents = {f"{x.name}.{kind}": pages.encode(x.figure, kind) for x in drawn for kind in ("pdf", "svg")}
-        folder.names = [*contents]
-        paths.check(arguments)
+        paths.name_files(arguments, folder, [*contents])
         for name, content in contents.items():
             files.write(files.absolute(folder) / name, content)
         console.say(f"The figures are in {folder}")

@@ -55,10 +55,10 @@ def run(arguments: argparse.Namespace) -> None:
     given, mask = _to_complete(arguments, about, count) if arguments.complete else (None, None)
     if given is None:
         selection.require_sample_count(count, about.image_shape)
-    elif arguments.mask or arguments.keep_names:
-        paths.name_files(arguments, arguments.output, given)
-    if not arguments.output.endswith(".npy"):
-        paths.warn_if_inside(arguments.output, arguments.complete, *about.settings.datasets().values())
+    if arguments.output.is_folder():
+        by_source = given and (arguments.mask or arguments.keep_names)
+        names = pictures.file_names(given) if given and by_source else pictures.numbered(len(given) if given else count)
+        paths.name_files(arguments, arguments.output, names)
     runtime.configure()
 
     model = load(arguments.model, weights=arguments.weights, step=arguments.step, precision=arguments.precision)

@@ -53,6 +53,10 @@ def files_in(root: Path, unwanted: Unwanted = _not_data) -> tuple[list[Entry], l
     return on_disk(root, sorted(names)), skipped
 
 
-def would_hold(root: str, path: str) -> bool:
-    root = os.path.expanduser(root)
-    return os.path.isdir(root) and Path(path).expanduser().resolve().is_relative_to(Path(root).resolve())
+def would_hold(root: Path, path: str) -> bool:
+    """Whether `files_in(root)` would find what is written to the path."""
+    root, target = root.resolve(), Path(path).expanduser().resolve()
+    if not (root.is_dir() and target.is_relative_to(root)):
+        return False
+    below = (one for one in (target, *target.parents) if root in one.parents)
+    return not any(is_hidden(one.name) or ours(str(one.parent), {one.name}) for one in below)

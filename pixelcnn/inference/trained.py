@@ -76,7 +76,8 @@ class TrainedModel:
         """Bits per dimension at each pixel, a batch at a time. An image's mean is its `bits_per_dim`."""
         if tile is not None:
             _require_whole("tile", tile, tiles.SMALLEST, MAX_INT)
-        return scoring.batches(self.network, self._shared, self._given(images, labels), _checked(batch_size), tile)
+        given = self._given(images, labels)
+        return map(_finite, scoring.batches(self.network, self._shared, given, _checked(batch_size), tile))
 
     def log_prob(self, images: ArrayLike, labels: ArrayLike | None = None) -> Float[jax.Array, "*count"]:
         """Each image's log-probability in nats, as a jax function: `jit`, `vmap` and `grad` work.
@@ -219,6 +220,12 @@ def _looks_scaled(images: Any) -> bool:
         return False
     images = np.asarray(images)
     return images.dtype.kind not in "iub" and 0 < np.abs(images).max() <= 1
+
+
+def _finite(bits: np.ndarray) -> np.ndarray:
+    if not np.isfinite(bits).all():
+        raise UserError("the model gives an image a score that is not finite: its training has probably diverged")
+    return bits
 
 
 def _checked(batch_size: int | None) -> Any:

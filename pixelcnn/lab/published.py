@@ -36,6 +36,13 @@ def score_of(run: Run) -> float | None:
     return run.scores("test_bpd").last if run.on_cifar10 and _is_plain(run) else None
 
 
+def reached_at(run: Run) -> int | None:
+    """The first step whose score rounds to the published one or lower, if it can be compared with that."""
+    scores = run.scores("test_bpd")
+    steps = scores.steps[scores.values < PUBLISHED_BPD + 0.005]
+    return int(steps[0]) if len(steps) and score_of(run) is not None else None
+
+
 def distance(run: Run) -> float | None:
     score = score_of(run)
     return None if score is None else score - PUBLISHED_BPD

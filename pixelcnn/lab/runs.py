@@ -13,7 +13,7 @@ import numpy as np
 from etils import epath
 
 from pixelcnn import config, files
-from pixelcnn.config import PUBLISHED_BPD, Settings
+from pixelcnn.config import Settings
 from pixelcnn.data import cifar
 from pixelcnn.errors import UserError
 from pixelcnn.storage import metrics, records
@@ -141,13 +141,6 @@ class Run:
     def trains_on_cifar10(self) -> bool:
         return self.test_data[0] == cifar.TEST_HASH and self.record["data"].get("train_examples") == 50_000
 
-    @property
-    def reached_at(self) -> int | None:
-        """The first step whose score on all of CIFAR-10's test set rounds to the published one or lower."""
-        scores = self.scores("test_bpd")
-        steps = scores.steps[scores.values < PUBLISHED_BPD + 0.005]
-        return int(steps[0]) if len(steps) and self.on_cifar10 else None
-
     def traits(self) -> dict[str, tuple[Any, Any]]:
         """What may set it apart from another run, the seed aside: each as (identity, what to show)."""
         settings, record = self.settings, self.record
@@ -166,7 +159,7 @@ class Run:
 
 
 def find(paths: Iterable[str], metric: str) -> tuple[list[Run], list[str]]:
-    """Every run in or below the paths, each once; and a note on each of a sweep's runs that failed to start."""
+    """Every run in or below the paths, each once; and a note on each that failed to start or cannot be read."""
     found: dict[str, tuple[RunDirectory, bool]] = {}
     with concurrent.futures.ThreadPoolExecutor(READERS) as threads:
         for path in paths:
@@ -182,8 +175,20 @@ def find(paths: Iterable[str], metric: str) -> tuple[list[Run], list[str]]:
         named = {"/".join(name[shared:]): x for x, name in zip(found.values(), parts, strict=True)}
         begun = [name for name, (_, has_begun) in named.items() if has_begun]
         unstarted = [name for name, (_, has_begun) in named.items() if not has_begun]
-        runs = threads.map(lambda name: Run.read(named[name][0], name, metric), begun)
-        return [*runs], [f"{name} never began training: see its train.log." for name in unstarted]
+        read = [*threads.map(lambda name: _read_or_refusal(named[name][0], name, metric), begun)]
+    runs, refusals = [x for x in read if isinstance(x, Run)], [x for x in read if isinstance(x, UserError)]
+    if not runs:
+        raise refusals[0]
+    notes = [f"{name} never began training: see its train.log." for name in unstarted]
+    notes += [f"A run is left out, since {refusal}." for refusal in refusals]
+    return runs, notes
+
+
+def _read_or_refusal(directory: RunDirectory, name: str, metric: str) -> Run | UserError:
+    try:
+        return Run.read(directory, name, metric)
+    except UserError as refusal:
+        return refusal
 
 
 def _search(root: epath.Path, threads: concurrent.futures.Executor) -> list[tuple[RunDirectory, bool]]:

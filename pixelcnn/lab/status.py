@@ -27,7 +27,9 @@ def of(run: Run, against: Run | None = None) -> dict[str, Any]:
         if beat.seconds_left is not None:
             row["seconds_left"] = max(beat.seconds_left - (time.time() - beat.time), 0)
     elif run.status == "unfinished":
-        row["state"] = "stopped"
+        # Where it will resume. A copy of a run may lack the checkpoints, but each evaluation followed one.
+        saved = run.directory.saved_steps() or run.curves["test_bpd"].steps.tolist()
+        row |= {"state": "stopped", "step": max(saved, default=0)}
     for metric in ("test_bpd", "validation_bpd"):
         scores = run.scores(metric)
         row |= {metric: scores.last, f"best_{metric}": min(scores.values.tolist(), default=None)}

@@ -68,10 +68,11 @@ def _in_a_name(value: str) -> str:
 
 
 def command(settings: Settings) -> list[str]:
-    changed = (f"--{name}={x}" for name, x in settings.to_dict().items() if x != getattr(Settings, name))
+    """It gives every setting, so that the run takes none from elsewhere."""
+    flags = (f"--{name}={x}" for name, x in (settings.to_dict() | settings.defining()).items())
     # A user's script must run again in each process, to register its parts.
     program = [os.path.abspath(sys.argv[0])] if registry.has_additions() else ["-m", "pixelcnn"]
-    return [sys.executable, *program, "train", *changed]
+    return [sys.executable, *program, "train", *flags]
 
 
 def outcome(settings: Settings) -> str | None:

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from pathlib import Path
 
+import numpy as np
 from etils import epath
 
 from pixelcnn import console, files
@@ -53,7 +54,9 @@ def open_model(path: files.PathLike, weights: str | None = None, step: int | str
         raise UserError(f"step must be a number or {BEST!r}, not {step!r}")
     location = _run_or_file(path)
     if isinstance(location, RunDirectory):
-        return _open_run(location, weights or "ema", _best_step(location) if isinstance(step, str) else step)
+        return _finite(
+            _open_run(location, weights or "ema", _best_step(location) if isinstance(step, str) else step), path
+        )
     if step == BEST:
         raise UserError(f"step={BEST} chooses among a run's checkpoints, and {path} is a model file")
     model = model_file.read(location)
@@ -62,7 +65,13 @@ def open_model(path: files.PathLike, weights: str | None = None, step: int | str
         raise UserError(f"{path} has no {weights} weights, only {' and '.join(model.weights)}")
     if step not in (None, model.step):
         raise UserError(f"{path} holds step {model.step}, not step {step}")
-    return dataclasses.replace(model, weights={weights: model.weights[weights]})
+    return _finite(dataclasses.replace(model, weights={weights: model.weights[weights]}), path)
+
+
+def _finite(model: SavedModel, path: files.PathLike) -> SavedModel:
+    if not all(np.isfinite(array).all() for arrays in model.weights.values() for array in arrays.values()):
+        raise UserError(f"the weights of {path} at step {model.step:,} are not finite: its training diverged")
+    return model
 
 
 def _best_step(run: RunDirectory) -> int:

@@ -9,12 +9,10 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
+from PIL import Image, ImageDraw, ImageFont
 
 from pixelcnn import files
 from pixelcnn.data.split import Images, Split
-
-_MARK = ("Software", "pixelcnn")
 
 
 def stretched(images: Images, n_bits: int) -> Images:
@@ -51,22 +49,14 @@ def captioned(images: Images, captions: Sequence[str]) -> Image.Image:
 def write_png(path: files.PathLike, image: np.ndarray | Image.Image, **options: Any) -> None:
     if isinstance(image, np.ndarray):
         image = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
-    mark = PngImagePlugin.PngInfo()
-    mark.add_text(*_MARK)
     with files.replacing(path) as file:
-        image.save(file, "PNG", pnginfo=mark, **options)
-
-
-def is_ours(path: files.PathLike) -> bool:
-    """Whether `write_png` wrote this file. The mark comes before the pixels."""
-    with files.absolute(path).open("rb") as file:
-        return "\0".join(_MARK).encode() in file.read(1024)
+        image.save(file, "PNG", **options)
 
 
 def file_names(images: Split) -> list[str]:
     """A PNG for each image, named after its source file and in the same sub-folder. Arrays' images are numbered."""
     if images.names is None:
-        return _numbered(len(images))
+        return numbered(len(images))
     return names_after([images.name(position) for position in range(len(images))], ".png")
 
 
@@ -94,14 +84,14 @@ def _short_enough(name: str) -> str:
     return folder + slash + own
 
 
-def _numbered(count: int) -> list[str]:
+def numbered(count: int) -> list[str]:
     return [f"{number:0{max(5, len(str(count - 1)))}d}.png" for number in range(count)]
 
 
 def write(path: str, images: Images, n_bits: int = 8, names: Sequence[str] = ()) -> None:
     """As a grid, an array of levels or a folder, by the path's ending. A folder's files keep every bit."""
     if is_folder(path):
-        for name, image in zip(names or _numbered(len(images)), images, strict=True):
+        for name, image in zip(names or numbered(len(images)), images, strict=True):
             write_png(files.absolute(path) / name, stretched(image, n_bits) if n_bits <= 8 else image)
     elif path.lower().endswith(".png"):
         write_png(path, grid(stretched(images, n_bits)))

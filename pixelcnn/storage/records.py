@@ -73,6 +73,7 @@ class _Record(_Part, total=False):
     kept_every: list[Annotated[int, msgspec.Meta(ge=1)]]
     earlier: list[_Part]
     scripts: dict[str, str]
+    recipe: dict[str, Any]
 
 
 FOR_REPORTS = ("hash", "test_hash")

@@ -6,12 +6,12 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import filelock
 
 from pixelcnn import files
-from pixelcnn.config import Settings
+from pixelcnn.config import PATHS, RULES, Settings
 from pixelcnn.errors import UserError, require_format
 from pixelcnn.storage import records
 
@@ -75,6 +75,19 @@ class RunDirectory:
         is_kept = re.fullmatch(_ARRAYS, name) and not files.is_remote(self.path) and (self.path / name).exists()
         return settings.replace(dataset=str(self.path / name)) if is_kept else settings
 
+    def require_unedited(self) -> None:
+        """`config.json` must still say what the steps so far were taken with."""
+        values = self.settings().defining()
+        for name, was in self.record().get("recipe", {}).items():
+            if name in RULES and RULES[name].defines_run and values[name] != was:
+                self.refuse_edit(f"{name}={values[name]}, and the run was trained with {was}")
+
+    def refuse_edit(self, difference: str) -> NoReturn:
+        raise UserError(
+            f"{self.config_file} was edited: it has {difference}. Restore it. "
+            f"A branch can change the recipe: --resume={self} --step=N --workdir=NEW"
+        )
+
     def saved_steps(self) -> list[int]:
         """The steps that have a checkpoint's folder, whole or not, newest first."""
         return sorted(map(int, self._in_checkpoints(_STEP)), reverse=True)
@@ -87,7 +100,10 @@ class RunDirectory:
         return any(not row.startswith(b'{"step": 0,') for row in rows)
 
     def remove_unfinished_saves(self) -> None:
-        """Orbax's own clean-up would also take other programs' temporary folders."""
+        """What a kill left. Orbax's own clean-up would also take other programs' temporary folders."""
+        for path in () if files.is_remote(self.path) else Path(self.path).glob(".*.partial"):
+            if is_own_file(path.name[1:].rsplit(".", 2)[0]):  # this job's heartbeat may lose one beat
+                path.unlink(missing_ok=True)
         for name in self._in_checkpoints(rf"{_STEP}\.orbax-checkpoint-tmp(-[0-9]+)?"):
             (self.checkpoints / name).rmtree()
 
@@ -119,7 +135,8 @@ class RunDirectory:
             raise UserError(f"the run's files in {self} would be mixed with the data in {data}: choose another workdir")
 
     def describe(self, settings: Settings, record: dict[str, Any]) -> None:
-        files.write_json(self.record_file, {"format_version": FORMAT_VERSION, **record})
+        recipe = {name: x for name, x in settings.defining().items() if name not in PATHS}
+        files.write_json(self.record_file, {"format_version": FORMAT_VERSION, **record, "recipe": recipe})
         files.write_json(self.config_file, settings.to_dict())
 
     @contextlib.contextmanager

@@ -49,5 +49,6 @@ def _parent(settings: Settings) -> tuple[RunDirectory, int]:
     parent, step = RunDirectory(str(settings.branch_from)), settings.parent_step or 0
     if not parent.exists():
         raise UserError(f"cannot branch from {parent}: it is not a run directory, which has config.json and run.json")
+    parent.require_unedited()
     require_step(parent, step)
     return parent, step

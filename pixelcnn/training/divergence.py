@@ -27,7 +27,7 @@ def give_up(job: Job, recorder: Recorder, step: int, state: TrainState) -> NoRet
     fault = None
     with console.optional("the search"):
         fault = first_fault(job.network, state.weights("raw"), job.batch(step), job.settings.seed, step)
-    where = next(filter(None, hosts.gather(fault)), "the sum of the gradients")
+    where = next(filter(None, hosts.gather(fault)), "the sum of the gradients, or the update")
     recorder.divergence(step, where)
     count = job.settings.max_skipped_steps
     raise Diverged(f"diverged at step {step:,} after {count} non-finite steps in a row, first in {where}; {REMEDY}")

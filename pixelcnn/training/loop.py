@@ -62,9 +62,6 @@ def train(
                 shutil.copyfileobj(source, copy)
         compiling = _compile_in_background(job, run)
         start, state = _starting_point(job, run, stored or {})
-        if start > job.total_steps:
-            console.say(f"That is past step {job.total_steps:,}, so there is nothing to do.")
-            return run
         if compiling:
             console.say(_COMPILING)
         train_step = compiling.result() if compiling else training_step.build(job.update)

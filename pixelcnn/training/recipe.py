@@ -46,7 +46,8 @@ def read_config(name: str) -> dict[str, Any]:
 def resolve(base: Config | None, given: Mapping[str, Any], resume: str | os.PathLike[str] | None = None) -> Settings:
     """`given` wins over the model of `init_from`, which wins over the config, for the network's shape.
 
-    `resume` with a given `parent_step` describes a branch.
+    `resume` with a given `parent_step` describes a branch. A run that has begun keeps each setting that may change,
+    unless it is given again, or the config departs from its default.
     """
     from pixelcnn import files
     from pixelcnn.data.dataset import is_path
@@ -55,6 +56,8 @@ def resolve(base: Config | None, given: Mapping[str, Any], resume: str | os.Path
 
     given = {name: config.check(name, value) for name, value in given.items()}
     values = _values_of(base) if resume is None else _values_to_resume(resume, base, given)
+    chosen = {name for name, x in values.items() if resume is None and x != getattr(Settings, name)} | given.keys()
+    chosen |= {"num_steps"} if "num_epochs" in chosen else set()
     if "num_epochs" in given:
         values["num_steps"] = None  # a preset's length in steps would silently win over the flag
     if "init_from" in given and resume is None:
@@ -70,7 +73,15 @@ def resolve(base: Config | None, given: Mapping[str, Any], resume: str | os.Path
         registry.require(kind, name)
     # So that the run can be evaluated and resumed from any folder.
     paths = ["data_dir", "branch_from", *(name for name, x in settings.datasets().items() if is_path(x))]
-    return settings.replace(**{name: str(files.absolute(x)) for name in paths if (x := getattr(settings, name))})
+    settings = settings.replace(**{name: str(files.absolute(x)) for name in paths if (x := getattr(settings, name))})
+    run = RunDirectory(settings.workdir or settings.default_workdir())
+    if not (run.exists() and run.has_progress()):
+        is_overruled = "schedule" in given and "lr_decay" not in given  # it came with the config's own schedule
+        (settings.replace(lr_decay=1.0) if is_overruled else settings).require_effect()
+        return settings
+    run.record()  # first, since a newer format may have settings that are unknown here
+    kept = {name for name, rule in config.RULES.items() if not rule.defines_run} - chosen - {"workdir", *config.CLUSTER}
+    return settings.replace(**{name: x for name, x in run.settings().to_dict().items() if name in kept})
 
 
 def _values_of(base: Config | None) -> dict[str, Any]:

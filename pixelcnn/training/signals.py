@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pixelcnn.errors import EXIT_STOPPED
@@ -27,6 +27,7 @@ class StopRequest:
     def __init__(self) -> None:
         self.requested = False
         self.at_once = False
+        self._tidy: Callable[[], None] = lambda: None
 
     def listen(self) -> "StopRequest":
         for number in _SIGNALS:
@@ -55,7 +56,9 @@ class StopRequest:
                 signal.signal(number, old)
 
     def exit_at_once(self) -> None:
-        self.at_once = True
+        from pixelcnn import files
+
+        self._tidy, self.at_once = files.remove_partials, True
         if self.requested:
             self._handle(signal.SIGTERM, None)
 
@@ -63,7 +66,8 @@ class StopRequest:
         # Launchers often pass on a signal that the whole group already got, so a second one is no order to die.
         if self.at_once:
             _say("Stopped before training began.")
-            os._exit(EXIT_STOPPED)
+            self._tidy()
+            os._exit(EXIT_STOPPED)  # a usual exit would wait for the compiler
         if not self.requested:
             _say("Stopping at the next step, after saving.")
         self.requested = True

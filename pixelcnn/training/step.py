@@ -112,6 +112,7 @@ def build(update: Update, devices: Sequence[Any] | None = None) -> Any:
 
         # The host reads the count one step late, so at the limit the weights stay as they were, to be examined.
         finite = jnp.isfinite(loss) & jnp.isfinite(norm) & (state.skipped_in_a_row < update.max_skipped_steps)
+        finite &= jnp.isfinite(optax.tree.sum(ema))  # which it is only if the new weights are
         skipped = state.replace(skipped=state.skipped + 1, skipped_in_a_row=state.skipped_in_a_row + 1)
         state = optax.tree.where(finite, updated, skipped)
 

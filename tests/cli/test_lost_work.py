@@ -26,7 +26,7 @@ def contents(root):
         ("export m.safetensors m.safetensors", "read and written"),
         ("report run --csv=run/metrics.jsonl", "files of the run"),
         ("sample run --complete=p --keep_rows=2 --output=p", "read and written"),
-        ("sample run --complete=p --keep_rows=2 --output=p/all", "an input"),
+        ("sample run --complete=p --keep_rows=2 --output=p/all", "part of that data"),
         ("sample run --complete=p --keep_rows=2 --output=p/all/00001.png", "an input"),
         ("sample run --output=run/samples/12.png", "files of the run"),
         ("train --config=quick --num_steps=1 --workdir=run/checkpoints/20", "files of the run"),

@@ -30,7 +30,7 @@ def test_every_argument_that_takes_free_text_is_known_to_the_gate():
     assert len(OUTPUTS) >= 7
 
 
-# `prepare` writes only into an empty folder, and `--heatmaps` replaces only its own pictures, as their tests show.
+# `prepare` writes only into an empty folder, and a folder's files need `--overwrite`, as their tests show.
 FILES = [(name, action) for name, action in OUTPUTS if action.type not in (paths.PreparedData, paths.Folder)]
 
 

@@ -199,7 +199,7 @@ def test_a_folder_comes_back_under_its_names(cli, tmp_path):
         Image.open(tmp_path / "out/logo.png"), Image.open(source / "logo.gif").convert("RGBA")
     )
 
-    cli("decompress", tmp_path / "packed", source).assert_refused("did not write it")
+    cli("decompress", tmp_path / "packed", source).assert_refused("--overwrite")
     cli("compress", tmp_path / "packed/logo.pxc", source / "trip/00000.png").assert_refused("must end in .pxc")
     cli("compress", source, tmp_path / "one.pxc").assert_refused("must be a folder")
     cli("decompress", source / "logo.gif", tmp_path / "x.png").assert_refused("not a file that")

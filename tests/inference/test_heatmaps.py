@@ -64,5 +64,5 @@ def test_each_image_gets_its_own_heat_map_and_no_source_is_replaced(unbroken, cl
     cli(*flags[:2], one, f"--heatmaps={tmp_path}/data/trip").assert_refused("an input")
     np.testing.assert_equal(np.array(Image.open(tmp_path / "data/trip/00003.png")), images[3])
     save_folder(tmp_path, {"originals": images})
-    cli(*flags[:2], one, f"--heatmaps={tmp_path}/originals").assert_refused("did not write it")
-    assert cli(*flags, f"--heatmaps={tmp_path}/maps").status == 0
+    cli(*flags[:2], one, f"--heatmaps={tmp_path}/originals").assert_refused("--overwrite")
+    assert cli(*flags, f"--heatmaps={tmp_path}/maps", "--overwrite").status == 0

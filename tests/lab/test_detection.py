@@ -173,7 +173,7 @@ def test_a_calibration_judges_as_the_inside_images_do_and_flagged_images_get_map
     usual = next(f"smooth/{i:05d}.png" for i in range(8) if f"smooth/{i:05d}.png" not in direct["flagged"])
     for name, answer in {direct["flagged"][0]: "Yes:", usual: "No:"}.items():
         assert answer in cli(*flags, f"--outside={tmp_path}/outside/{name}").out
-    stricter = cli(*flags, sets[1], "--false_alarm_rate=0.01", *outputs)
+    stricter = cli(*flags, sets[1], "--false_alarm_rate=0.01", "--overwrite", *outputs)
     assert (stricter.json()["flagged"], f"also holds {len(direct['flagged'])} other" in stricter.err) == ([], True)
 
 

@@ -11,7 +11,6 @@ from PIL import Image
 import pixelcnn
 from pixelcnn.model import PixelCNN
 from pixelcnn.model.lean import Lean
-from pixelcnn.storage import pictures
 from tests.support import TINY, assert_same_run, log_of, random_params, save_folder, smooth_images
 
 SMALL = {"n_resnet": 1, "n_feature": 4, "n_logistic_mix": 2}
@@ -120,7 +119,7 @@ def test_pictures_with_the_longest_names_get_heat_maps(unbroken, cli, tmp_path):
     for ending in "ab":
         Image.fromarray(smooth_images(1)[0]).save(tmp_path / f"{'é' * 125}{ending}.gif")
     assert cli("evaluate", unbroken, f"--dataset={tmp_path}", f"--heatmaps={tmp_path}/.maps").status == 0
-    assert [pictures.is_ours(path) for path in tmp_path.glob(".maps/*")] == [True, True]
+    assert [Image.open(path).format for path in tmp_path.glob(".maps/*")] == ["PNG", "PNG"]
 
 
 @pytest.mark.parametrize(

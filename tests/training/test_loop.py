@@ -84,9 +84,8 @@ def test_resuming_drops_later_and_torn_lines(unbroken, run_copy, tiny, cli):
     assert_same_run(run_copy, unbroken)
 
 
-@pytest.mark.parametrize("length", [12, 5])
-def test_a_finished_run_is_left_as_it_is(length, unbroken, run_copy, tiny, cli):
-    result = cli("train", *tiny, f"--workdir={run_copy}", f"--num_steps={length}")
+def test_a_finished_run_is_left_as_it_is(unbroken, run_copy, tiny, cli):
+    result = cli("train", *tiny, f"--workdir={run_copy}")
     assert (result.status, "Compiling" in result.err) == (0, False)
     assert log_of(run_copy, timings=True) == log_of(unbroken, timings=True)
     assert json.loads((run_copy / "config.json").read_text())["num_steps"] == 12

@@ -13,7 +13,6 @@ from PIL import Image
 
 from pixelcnn import console
 from pixelcnn.data.split import Split
-from pixelcnn.errors import UserError
 from pixelcnn.inference.trained import TrainedModel
 from pixelcnn.lab.detection import LOOKS
 from pixelcnn.lab.detection.analysis import Measured
@@ -34,8 +33,6 @@ def measure(images: Split, models: dict[str, TrainedModel], batch_size: int | No
     costs["bpd"], costs["local"], labels = _under(models["bpd"], images, batch_size)
     if "reference" in models:
         costs["reference"], _, _ = _under(models["reference"], images, batch_size)
-    if not all(np.isfinite(column).all() for column in costs.values()):
-        raise UserError("the model gives some images a score that is not finite, so it cannot rank them")
     return Measured(costs, np.array(keys), labels)
 
 

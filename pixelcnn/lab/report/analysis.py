@@ -83,7 +83,7 @@ def _notes(group: Group) -> list[str]:
 
 def _group_row(group: Group) -> dict[str, Any]:
     values = list(group.by_seed(group.step).values())
-    reached = [run.reached_at for run in group.runs if run.reached_at]
+    reached = [*filter(None, map(published.reached_at, group.runs))]
     first, paces = group.runs[0], [run.seconds_per_step for run in group.runs if run.seconds_per_step]
     is_comparable = group.metric.startswith("test_") and any(map(published.score_of, group.runs))
     flops = first.record.get("flops_per_image")
@@ -99,7 +99,7 @@ def _group_row(group: Group) -> dict[str, Any]:
         "diverged": group.count("diverged"),
         "skipped_steps": sum(run.skipped_steps for run in group.runs),
         "repeated_seeds": group.repeated_seeds,
-        "reached_published_at": sorted(reached) if group.runs[0].on_cifar10 else None,
+        "reached_published_at": sorted(reached) if any(map(published.score_of, group.runs)) else None,
         "from_published": statistics.fmean(values) - PUBLISHED_BPD if is_comparable and values else None,
         "parameters": first.record.get("parameters"),
         "flops": float(flops * first.images_after(group.step)) if flops and group.step else None,
@@ -120,5 +120,5 @@ def _run_row(run: Run, group: Group) -> dict[str, Any]:
         "last_value": scores.last,
         "skipped_steps": run.skipped_steps,
         "repeated_seed": run.settings.seed in group.repeated_seeds,
-        "reached_published_at": run.reached_at,
+        "reached_published_at": published.reached_at(run),
     }
