@@ -91,6 +91,7 @@ def compress(image: ArrayLike, model: str | os.PathLike[str] = _PHOTOS_MODEL) ->
 def decompress(data: bytes, model: str | os.PathLike[str] = _PHOTOS_MODEL) -> np.ndarray:
     """The uint8 array that `compress` was given. Damaged data, or another model, raises `UserError`."""
     with runtime.root_logger_kept():
+        from pixelcnn.codec import container
         from pixelcnn.codec.pictures import Codec
 
-        return Codec(model).decompress(bytes(data))
+        return Codec(model).decompress(container.unpack(bytes(data), "the data"))

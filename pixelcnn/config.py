@@ -138,7 +138,10 @@ class Settings:
     flip: bool = _defining(False, "mirror half of the training images")
     crop_size: int | None = _defining(None, "train on random crops of this size", low=1, high=MAX_IMAGE_SIDE)
     validation_examples: int = _defining(0, "images held out from the training split", low=0)
-    eval_examples: int | None = _free(None, "score only the first N test images", low=1)
+    eval_examples: int | None = _free(None, "score only N test images, from all over the split", low=1)
+    patience: int | None = _free(
+        None, "hand over the best weights by validation, and stop N evaluations after them; 0: never stop", low=0
+    )
 
     workdir: str | None = _free(None, "the run directory; unset: under runs/, named from the settings")
     log_every_steps: int = _free(100, "steps between training lines", low=1)

@@ -42,6 +42,16 @@ def optional(what: str) -> Iterator[None]:
         warn(f"{what} failed, and the run goes on without it: {brief(error)}")
 
 
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """For a look at data that is not the work itself, or that will be read and described again."""
+    before, _console.quiet = _console.quiet, True
+    try:
+        yield
+    finally:
+        _console.quiet = before
+
+
 def silence() -> None:
     """For every host but the first."""
     _console.quiet = True

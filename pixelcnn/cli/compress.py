@@ -1,11 +1,14 @@
 """Compress 8-bit pictures without loss. The files decode on any machine that has the same model."""
 
 import argparse
-import math
+from typing import TYPE_CHECKING
 
 from pixelcnn import runtime
-from pixelcnn.cli import flags, paths
+from pixelcnn.cli import each_file, flags, paths
 from pixelcnn.config import PHOTOS_MODEL
+
+if TYPE_CHECKING:
+    from pixelcnn.data.entries import Entry
 
 
 class _Output(paths.OneOrFolder):
@@ -21,30 +24,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from pixelcnn import console, files
-    from pixelcnn.codec import container
+    import os
+
+    from pixelcnn import files
+    from pixelcnn.codec import container, picture_files
     from pixelcnn.data import image_files
 
-    entries, targets = paths.pair_files(arguments, image_files.is_image, "picture")
-    shapes = [image_files.exact_shape(entry) for entry in entries]
-    for entry, shape in zip(entries, shapes, strict=True):
-        container.require_size(shape, entry)
+    pairs = each_file.pair(arguments, image_files.is_image, "picture")
     runtime.configure()
 
     from pixelcnn.codec.pictures import Codec
 
-    codec, written = Codec(arguments.model), 0
-    for entry, shape in zip(entries, shapes, strict=True):
-        codec.require_fit(shape, entry)
-    with console.progress("compressing pixels", sum(math.prod(shape[:2]) for shape in shapes)) as advance:
-        for entry, target in zip(entries, targets, strict=True):
-            content = codec.compress(image_files.exact_pixels(entry), entry, advance)
-            files.write(target, content)
-            written += len(content)
-    bpd, before = 8 * written / sum(map(math.prod, shapes)), sum(entry.size for entry in entries)
-    if arguments.json:
-        flags.print_json({"bytes": written, "bpd": bpd, "files": len(entries), "source_bytes": before})
-    else:
-        print(
-            f"{arguments.output}: {written:,} bytes, {bpd:.4f} bits/dim, {written / before:.0%} of {arguments.source}"
-        )
+    codec = Codec(arguments.model)
+
+    def compress(entry: "Entry", target: str) -> tuple[int, int, int]:
+        pixels, chunks = picture_files.read(entry)
+        content = codec.compress(pixels, entry, container.Metadata(os.stat(str(entry)).st_mtime_ns, chunks))
+        files.write(target, content)
+        return len(content), pixels.size, entry.size
+
+    done, refusals = each_file.convert(pairs, compress)
+    if done:
+        written, values, before = map(sum, zip(*done, strict=True))
+        found = {"bytes": written, "bpd": 8 * written / values, "files": len(done), "source_bytes": before}
+        if arguments.json:
+            flags.print_json(found | {"refused": [*refusals]})
+        else:
+            share = f"{written / before:.0%} of {arguments.source}"
+            print(f"{arguments.output}: {written:,} bytes, {found['bpd']:.4f} bits/dim, {share}")
+    each_file.require_all_done(refusals, len(pairs))

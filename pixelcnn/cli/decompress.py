@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from pixelcnn import runtime
-from pixelcnn.cli import paths
+from pixelcnn.cli import each_file, paths
 from pixelcnn.config import PHOTOS_MODEL
 from pixelcnn.errors import UserError
 
@@ -24,28 +24,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from pixelcnn import console
-    from pixelcnn.codec import container
-    from pixelcnn.storage import pictures
+    import os
 
-    entries, targets = paths.pair_files(arguments, lambda entry: entry.base.endswith(".pxc"), ".pxc file")
-    headers = [container.unpack(_content(entry), entry)[0] for entry in entries]
-    runtime.configure()
+    from pixelcnn import console, files
+    from pixelcnn.codec import container, picture_files
 
-    from pixelcnn.codec.pictures import Codec
+    pairs = each_file.pair(arguments, lambda entry: entry.base.endswith(".pxc"), ".pxc file")
 
-    codec = Codec(arguments.model)
-    for entry, header in zip(entries, headers, strict=True):
-        codec.require_own(header, entry)
-    with console.progress("decompressing pixels", sum(one.rows * one.columns for one in headers)) as advance:
-        for entry, target in zip(entries, targets, strict=True):
-            pictures.write_png(target, codec.decompress(_content(entry), entry, advance))
+    def unpack(entry: "Entry") -> container.Content:
+        if entry.size > container.MAX_BYTES:
+            raise UserError(f"{entry} is longer than any file that `pixelcnn compress` writes")
+        with entry.reading("readable"):
+            return container.unpack(entry.read(), entry)
+
+    _, refusals = each_file.convert(pairs, lambda entry, _: unpack(entry).header)  # before jax takes its memory
+    if whole := [(entry, target) for entry, target in pairs if entry.name not in refusals]:
+        runtime.configure()
+
+        from pixelcnn.codec.pictures import Codec
+
+        codec = Codec(arguments.model)
+
+        def decompress(entry: "Entry", target: str) -> None:
+            content = unpack(entry)
+            modified, chunks = content.metadata or (None, b"")
+            files.write(target, picture_files.as_png(picture_files.Picture(codec.decompress(content, entry), chunks)))
+            if modified is not None and not files.is_remote(target):
+                os.utime(files.absolute(target), ns=(modified, modified))
+
+        refusals |= each_file.convert(whole, decompress)[1]
+    each_file.require_all_done(refusals, len(pairs))
     console.say(f"Wrote {arguments.output}")
-
-
-def _content(entry: "Entry") -> bytes:
-    from pixelcnn.codec.container import MAX_BYTES
-
-    if entry.size > MAX_BYTES:
-        raise UserError(f"{entry} is longer than any file that `pixelcnn compress` writes")
-    return entry.read()

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--score", choices=MEANINGS, metavar="NAME", help=f"the one that flags: {', '.join(MEANINGS)} (the default)")
     add("--false_alarm_rate", type=float, metavar="P", help=f"of the threshold (default: {_FALSE_ALARMS})")
     flags.add_data(parser)
-    add("--eval_examples", type=flags.like("eval_examples"), metavar="N", help="the first N of each set (default: all)")
+    add("--eval_examples", type=flags.like("eval_examples"), metavar="N", help="N images of each set (default: all)")
     add("--batch_size", type=flags.positive, metavar="N", help="default: what fits")
     add("--auroc", action="store_true", help="the outside images are all outliers: show how well each score does")
     add("--heatmaps", type=paths.Folder, metavar="DIR", help="draw each flagged image beside its map")
@@ -94,7 +94,7 @@ def _settle_choices(arguments: argparse.Namespace) -> "Calibration | None":
 def _describe_models(arguments: argparse.Namespace) -> "Description":
     from pixelcnn.storage.models import describe
 
-    about = describe(arguments.model)
+    about = describe(arguments.model, arguments.step)
     if arguments.score == "reference" and not arguments.reference:
         raise UserError("--score=reference needs --reference=MODEL")
     if arguments.reference:
@@ -110,6 +110,7 @@ def _sets(
     arguments: argparse.Namespace, about: "Description", saved: "Calibration | None"
 ) -> tuple["Split | None", "Split | None"]:
     """The inside and the outside images, without labels. One set may be arrays while the other is resized to match."""
+    from pixelcnn.data.dataset import subset
     from pixelcnn.inference import selection
     from pixelcnn.lab.detection import analysis, calibration
     from pixelcnn.storage import pictures
@@ -117,13 +118,18 @@ def _sets(
     is_asked = arguments.image_size not in (AS_TRAINED, None)
     if arguments.image_size == AS_TRAINED:
         arguments.image_size = (saved or about.settings).image_size
-    settings = about.settings.replace(class_conditional=False, image_size=arguments.image_size)
-    unlabelled = dataclasses.replace(about, settings=settings)
+    is_older = bool(saved and saved.format_version < 2)
 
     def images(dataset: str | None, usual: bool) -> "Split | None":
         if not dataset:
             return None
-        return selection.unseen_images(unlabelled, dataset, arguments.data_dir, usual)[: arguments.eval_examples]
+        how = about, dataset, arguments.data_dir
+        found = selection.images_to_judge(*how, arguments.image_size, usual=usual)
+        if is_older and arguments.image_size:
+            rows, columns = selection.images_to_judge(*how, None, usual=usual).each_size().T
+            if (rows != columns).any():
+                raise UserError(f"{arguments.calibration} would judge only each picture's middle: calibrate again")
+        return subset(dataclasses.replace(found, grey=None) if is_older else found, arguments.eval_examples)
 
     inside, outside = images(arguments.inside, True), images(arguments.outside, False)
     if is_asked and not any(one and one.names is not None for one in (inside, outside)):

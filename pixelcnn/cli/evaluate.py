@@ -20,10 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", choices=("test", "train", "validation"), default="test")
     parser.add_argument(
         "--eval_examples",
-        type=flags.like("eval_examples"),
-        default=argparse.SUPPRESS,
+        type=lambda text: text if text == AS_TRAINED else flags.like("eval_examples")(text),
+        default=AS_TRAINED,
         metavar="N|all",
-        help="the first N images (default: as in the run for its own test split, or else all)",
+        help="N images from all over the split (default: as in the run for its own test split, or else all)",
     )
     parser.add_argument("--batch_size", type=flags.positive, metavar="N", help="default: what fits")
     parser.add_argument("--tile", type=flags.positive, metavar="N", help="score larger images in tiles of this side")
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     side, sizes = tiles.side_for(model.network, images, arguments.tile), images.each_size()
     tiled = int((sizes.max(axis=1) > side).sum()) if side else 0
-    nats = float((scores.per_image * sizes.prod(axis=1)).mean() * images.shape[2] * math.log(2))
+    nats = float((scores.per_image * sizes.prod(axis=1) * images.own_channels).mean() * math.log(2))
     if arguments.json:
         about = {name: getattr(model, name) for name in ("step", "weights", "precision", "n_bits")}
         about |= {"tile": side if tiled else None, "nats_per_image": nats}
@@ -86,13 +86,9 @@ def _choose_images(arguments: argparse.Namespace) -> "Split":
     from pixelcnn.inference import selection
     from pixelcnn.storage.models import describe
 
-    model = describe(arguments.model)
+    model, how = describe(arguments.model, arguments.step), (arguments.split, arguments.data_dir)
     if arguments.dataset:
-        how = arguments.split, arguments.data_dir, arguments.image_size
-        images = selection.other_images(model, arguments.dataset, *how)
-    elif arguments.image_size not in (AS_TRAINED, model.settings.image_size):
+        return selection.other_images(model, arguments.dataset, *how, arguments.image_size, arguments.eval_examples)
+    if arguments.image_size not in (AS_TRAINED, model.settings.image_size):
         raise UserError("--image_size goes with --dataset")
-    else:
-        images = selection.own_images(model, arguments.split, arguments.data_dir)
-    as_logged = not arguments.dataset and arguments.split == "test"
-    return images[: getattr(arguments, "eval_examples", model.settings.eval_examples if as_logged else None)]
+    return selection.own_images(model, *how, arguments.eval_examples)

@@ -91,7 +91,7 @@ def add_data(parser: argparse.ArgumentParser) -> None:
         type=lambda text: text if text == AS_TRAINED else like("image_size")(text),
         default=AS_TRAINED,
         metavar="N",
-        help="resize and centre-crop image files (default: as trained; none: do not)",
+        help="resize image files to NxN (default: as trained; none: do not)",
     )
 
 

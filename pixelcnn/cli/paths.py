@@ -5,7 +5,7 @@ An argument that names a file has one of the classes below as its type. That is 
 
 import argparse
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -159,7 +159,7 @@ class Pictures(Folder):
 
 
 class OneOrFolder(Output):
-    """A file for a file, and a folder for a folder. `pair_files` settles which."""
+    """A file for a file, and a folder for a folder. `each_file.pair` settles which."""
 
     names: Sequence[str] | None = None
 
@@ -225,32 +225,6 @@ def check(arguments: argparse.Namespace) -> None:
 def name_files(arguments: argparse.Namespace, folder: Folder, names: Sequence[str]) -> None:
     folder.names = names
     check(arguments)
-
-
-def pair_files(
-    arguments: argparse.Namespace, is_wanted: Callable[["Entry"], bool], kind: str
-) -> tuple[list["Entry"], list[str]]:
-    """For a `Tree` called `source` and a `OneOrFolder` called `output`: the files to read, and where each goes."""
-    from pixelcnn import console
-    from pixelcnn.data.source import some_of
-    from pixelcnn.storage import pictures
-
-    source, output, (entries, skipped) = arguments.source, arguments.output, arguments.source.entries()
-    [suffix], is_folder = output.suffixes, Path(source).expanduser().is_dir()
-    if is_folder:
-        if others := [entry.name for entry in entries if not is_wanted(entry)] + skipped:
-            console.say(f"Left out, being hidden or no {kind}: {some_of(others)}.")
-        if not (entries := [*filter(is_wanted, entries)]):
-            raise UserError(f"{source} holds no {kind}")
-    if is_folder or output.endswith("/") or _absolute(output).is_dir():
-        Folder(output).require_fitting_name()
-        output.names = pictures.names_after([entry.name for entry in entries], suffix)
-    elif output.lower().endswith(suffix):  # which keeps arguments in the wrong order from overwriting the source
-        output.names = ()
-    else:
-        raise UserError(f"the output's name must end in {suffix}, and {output} does not")
-    check(arguments)
-    return entries, output.files()
 
 
 def _require_outside_data(output: str, datasets: Sequence[str]) -> None:

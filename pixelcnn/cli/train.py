@@ -16,7 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     stop = StopRequest().listen()
+    stop.exit_at_once()  # a fine-tune reads its data here
     settings = settings_flags.resolve(arguments)
+    stop.at_once = not runtime.in_cluster(settings)
     paths.check_workdir(settings.workdir or settings.default_workdir())
     runtime.configure(settings.platform, settings.deterministic)
 
@@ -24,7 +26,6 @@ def run(arguments: argparse.Namespace) -> None:
     from pixelcnn.training import loop
 
     if not runtime.in_cluster(settings):
-        stop.exit_at_once()
         print(loop.train(settings, stop))
     else:
         with hosts.joined(settings):

@@ -10,13 +10,14 @@ from typing import NamedTuple
 from pixelcnn.config import MAX_PIXELS
 from pixelcnn.errors import UserError, require_format
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TILE_ROWS, TILE_COLUMNS = 1024, 384  # at most
 MAX_SIDE = 65_535
+MAX_CHUNK_BYTES = 2**26
 MAX_BYTES = 5 * MAX_PIXELS  # no file that we write is longer
 
 _MAGIC = b"\x89PXC"
-_HEADER, _NUMBER = struct.Struct("<4sBHHB8sI"), struct.Struct("<I")
+_HEADER, _METADATA, _NUMBER = struct.Struct("<4sBHHB8sI"), struct.Struct("<qI"), struct.Struct("<I")
 
 
 class Header(NamedTuple):
@@ -37,6 +38,19 @@ class Header(NamedTuple):
         return itertools.product(*([*itertools.starmap(slice, itertools.pairwise(x))] for x in edges))  # type: ignore[return-value]
 
 
+class Metadata(NamedTuple):
+    """Of a picture that came from a file."""
+
+    modified: int  # in nanoseconds since 1970
+    chunks: bytes  # of a PNG
+
+
+class Content(NamedTuple):
+    header: Header
+    tiles: list[memoryview]
+    metadata: Metadata | None
+
+
 def shape_of(tile: Sequence[slice]) -> tuple[int, ...]:
     return tuple(part.stop - part.start for part in tile)
 
@@ -48,16 +62,18 @@ def require_size(shape: Sequence[int], source: object) -> None:
         raise UserError(f"{source} is {columns}x{rows}, and a compressed picture has {limits}")
 
 
-def pack(header: Header, tiles: Sequence[bytes]) -> bytes:
+def pack(header: Header, tiles: Sequence[bytes], metadata: Metadata | None = None) -> bytes:
+    """Version 2 is version 1 with metadata."""
     parts = [
-        _HEADER.pack(_MAGIC, FORMAT_VERSION, *header),
+        _HEADER.pack(_MAGIC, 2 if metadata else 1, *header),
+        _METADATA.pack(metadata.modified, len(metadata.chunks)) + metadata.chunks if metadata else b"",
         *(x for tile in tiles for x in (_NUMBER.pack(len(tile)), tile)),
     ]
     content = b"".join(parts)
     return content + _NUMBER.pack(zlib.crc32(content))
 
 
-def unpack(content: bytes, source: object) -> tuple[Header, list[memoryview]]:
+def unpack(content: bytes, source: object) -> Content:
     if not content.startswith(_MAGIC):
         raise UserError(f"{source} is not a file that `pixelcnn compress` wrote")
     body, damaged = memoryview(content)[: -_NUMBER.size], f"{source} is damaged"
@@ -71,6 +87,11 @@ def unpack(content: bytes, source: object) -> tuple[Header, list[memoryview]]:
     require_size(header.shape, f"{damaged}: its header says that it")
     if header.channels > 4:
         raise UserError(f"{damaged}: its header says that it has {header.channels} channels")
+    metadata = None
+    if version == 2:
+        modified, length = _METADATA.unpack(bytes(rest[: _METADATA.size]).ljust(_METADATA.size))
+        end = _METADATA.size + length
+        metadata, rest = Metadata(modified, bytes(rest[_METADATA.size : end])), rest[end:]
     for tile in header.tiles():
         length, rest = int.from_bytes(rest[: _NUMBER.size], "little"), rest[_NUMBER.size :]
         if not 0 < length <= min(len(rest), math.prod(shape_of(tile))):
@@ -79,7 +100,7 @@ def unpack(content: bytes, source: object) -> tuple[Header, list[memoryview]]:
         rest = rest[length:]
     if len(rest):
         raise UserError(f"{damaged}: it goes on after its last tile")
-    return header, tiles
+    return Content(header, tiles, metadata)
 
 
 def _even_edges(length: int, most: int) -> list[int]:

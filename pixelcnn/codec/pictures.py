@@ -4,13 +4,13 @@ import concurrent.futures
 import math
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pixelcnn import files
+from pixelcnn import console, files
 from pixelcnn.codec import container, network, tiles
 from pixelcnn.errors import UserError
 from pixelcnn.storage.models import open_model
@@ -18,8 +18,6 @@ from pixelcnn.storage.models import open_model
 _SETTINGS = {"network": "lean", "class_conditional": False, "n_bits": 8}
 _SETTINGS |= {"coarse_levels": 0, "block_grid": False, "attention_layers": 0}
 _MOST_THREADS = 8  # each takes about 20 MiB
-Advance = Callable[[int], None]
-"""Is told of each tile's pixels, for a progress bar."""
 
 
 class Codec:
@@ -47,7 +45,9 @@ class Codec:
             )
         self.require_fit(header.shape, source)
 
-    def compress(self, image: ArrayLike, source: object = "the image", advance: Advance = lambda _: None) -> bytes:
+    def compress(
+        self, image: ArrayLike, source: object = "the image", metadata: container.Metadata | None = None
+    ) -> bytes:
         image = np.asarray(image)
         if image.ndim not in (2, 3) or not 1 <= (pixels := np.atleast_3d(image)).shape[2] <= 4:
             raise UserError(f"{source} must be (H,W), or (H,W,C) with 1 to 4 channels, not {image.shape}")
@@ -56,10 +56,10 @@ class Codec:
             raise UserError(f"{source} must hold whole numbers from 0 to 255, and holds {image.dtype} or more bits")
         pixels, channels = np.ascontiguousarray(pixels, np.uint8), pixels.shape[2] if image.ndim == 3 else 0
         header = container.Header(len(pixels), pixels.shape[1], channels, self._fingerprint, zlib.crc32(pixels.data))
-        return container.pack(header, [*_each_tile(lambda place, _: self._encode(pixels[place]), header, advance)])
+        return container.pack(header, _each_tile(lambda place, _: self._encode(pixels[place]), header), metadata)
 
-    def decompress(self, content: bytes, source: object = "the data", advance: Advance = lambda _: None) -> np.ndarray:
-        header, parts = container.unpack(content, source)
+    def decompress(self, content: container.Content, source: object = "the data") -> np.ndarray:
+        header, parts, _ = content
         self.require_own(header, source)
         pixels = np.empty(header.shape, np.uint8)
 
@@ -68,7 +68,7 @@ class Codec:
                 raise UserError(f"{source} is damaged: a tile does not decode")
             pixels[place] = tile
 
-        list(_each_tile(fill, header, advance))
+        _each_tile(fill, header)
         if zlib.crc32(pixels.data) != header.checksum:
             raise UserError(f"{source} is damaged: its pixels do not match their checksum")
         return pixels if header.channels else pixels[..., 0]
@@ -86,12 +86,12 @@ class Codec:
         return tiles.decode(self._weights, shape, content)
 
 
-def _each_tile(work: Callable[[Any, int], Any], header: container.Header, advance: Advance) -> Iterator[Any]:
+def _each_tile(work: Callable[[Any, int], Any], header: container.Header) -> list[Any]:
     """`work(place, number)` for each tile, in order."""
-    places = [*header.tiles()]
-    with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
-        for (rows, columns, channels), result in zip(
-            places, threads.map(work, places, range(len(places))), strict=True
-        ):
-            advance(0 if channels.start else math.prod(container.shape_of((rows, columns))))
-            yield result
+    places, results = [*header.tiles()], []
+    threads = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    with threads, console.progress("tiles", len(places)) as advance:
+        for result in threads.map(work, places, range(len(places))):
+            results.append(result)
+            advance(1)
+    return results

@@ -11,7 +11,8 @@ import psutil
 
 from pixelcnn import console
 from pixelcnn.config import Settings
-from pixelcnn.data import outright
+from pixelcnn.data import cifar, held_out, outright, released
+from pixelcnn.data.held_out import SplitKeys
 from pixelcnn.data.opening import READER_VERSION, files_of, is_path, open_source
 from pixelcnn.data.source import Source
 from pixelcnn.data.split import Split
@@ -19,12 +20,30 @@ from pixelcnn.errors import UserError
 
 __all__ = ["Dataset", "files_of", "is_path", "open_source"]
 
-TEST_SHARE = 10  # data with no test split gives up one image in this many
+Facts = Mapping[str, Any]
+"""What a run records about its data. docs/formats.md describes the keys."""
 
 
 def require_size(images: Split, image_size: int | None, dataset: str) -> None:
     if image_size and images.shape[:2] != (image_size, image_size):
         raise UserError(f"image_size resizes image files only, and {dataset} holds arrays")
+
+
+def version_of(facts: Facts) -> int:
+    return facts.get("reader_version", 1)
+
+
+def subset(images: Split, count: int | None, version: int = READER_VERSION) -> Split:
+    """What `eval_examples` takes: one image from each of `count` equal stretches, since data is often sorted by class.
+
+    CIFAR-10 is already mixed, and runs of release 1.2 took the first images.
+    """
+    if not count or count >= len(images):
+        return images
+    if version < 4 or cifar.is_a_split(images):
+        return images[:count]
+    edges = np.arange(count + 1) * len(images) // count
+    return images[np.random.RandomState(0).randint(edges[:-1], edges[1:])]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +52,9 @@ class Dataset:
 
     Attributes:
         image_shape: what the model draws: the images' own shape, or the crop's if they have none that could be drawn.
-        prepared: names these splits of prepared data, which never changes.
-        known: facts that were worked out earlier. Those with the same `prepared` spare a pass over the images.
+        earlier: the record that the splits were decided with.
+        prepared: the hash of prepared data, which never changes.
+        known: facts that were worked out earlier. Those of the same prepared splits spare a pass over the images.
     """
 
     train: Split
@@ -43,91 +63,69 @@ class Dataset:
     classes: tuple[str, ...]
     image_shape: tuple[int, int, int]
     reader_version: int = READER_VERSION
+    earlier: SplitKeys = dataclasses.field(default_factory=SplitKeys)
     prepared: str | None = None
-    known: tuple[Mapping[str, Any], ...] = ()
+    known: tuple[Facts, ...] = ()
 
     @classmethod
     def open(
-        cls,
-        settings: Settings,
-        channels: int | None = None,
-        recorded: Mapping[str, Any] | None = None,
-        dropped_bits: int | None = None,
+        cls, settings: Settings, recorded: Facts | None = None, keys: SplitKeys | None = None, in_memory: bool = False
     ) -> "Dataset":
         """The splits depend on neither the seed nor the machine.
 
         Args:
             settings: the run's.
-            channels: a given model's.
             recorded: the facts of a run that has begun. The data is read in the way that it was then.
-            dropped_bits: the low bits that the values lose, if that is settled.
+            keys: that run's record of its splits.
+            in_memory: whether images that are slow to read are read once, for training.
         """
-        version = recorded.get("reader_version", 1) if recorded else READER_VERSION
-        data = cls.of(outright.open_splits(settings, version, dropped_bits), settings, channels)
-        return dataclasses.replace(data, reader_version=version, known=(*data.known, recorded or {}))
+        version, facts = version_of(recorded) if recorded else READER_VERSION, recorded or {}
+        source = outright.open_splits(settings, version, facts.get("dropped_bits"))
+        data = cls.of(source, settings, facts.get("image_shape", [None])[-1], keys, version, in_memory)
+        return dataclasses.replace(data, known=(*data.known, facts))
 
     @classmethod
-    def of(cls, source: Source, settings: Settings, channels: int | None = None) -> "Dataset":
-        name, train, validation, test = settings.dataset, source.train, source.validation, source.test
-        channels = channels or train.shape[2]
-        require_size(train, settings.image_size, name)
-        side = _require_crops_fit(train, settings.crop_size, name)
-        if settings.class_conditional and test and test.labels is None and train.labels is not None:
-            if settings.test_dataset or not validation or validation.labels is None:
-                raise UserError(
-                    f"class_conditional needs a label for every image, and the test images of "
-                    f"{settings.test_dataset or name} have none, or -1: name labelled ones with --test_dataset"
-                )
-            console.say(f"The test split of {name} has no labels, so its validation split serves as one.")
-            validation, test = None, validation
-        if test is None:
-            if len(train) < 2:
-                raise UserError(f"{name} has one image: training needs another to test on")
-            train, test = hold_out_test(train)
-            console.say(f"{name} has no test split, so {len(test):,} of its images are held out as one.")
-        if settings.validation_examples >= len(train):
-            raise UserError(
-                f"validation_examples={settings.validation_examples} leaves none of {len(train)} training images"
+    def of(
+        cls,
+        source: Source,
+        settings: Settings,
+        channels: int | None = None,
+        earlier: SplitKeys | None = None,
+        version: int = READER_VERSION,
+        in_memory: bool = False,
+    ) -> "Dataset":
+        train, validation, test = given = given_splits(source, settings)
+        channels, earlier = channels or train.shape[2], earlier or SplitKeys()
+        train.with_channels(channels)  # refuses before the images are read
+        if in_memory:
+            _require_room([split for split in given if split and not split.mapped])
+            train, validation, test = (
+                train.in_memory(),
+                validation and validation.in_memory(),
+                test and test.in_memory(),
             )
-        if settings.validation_examples:
-            if validation:
-                console.say(f"Left out of {name}: its validation split, since validation_examples is set.")
-            train, validation = _hold_out(train, settings.validation_examples)
-        if validation and validation.labels is None and settings.class_conditional:
-            console.say(f"Left out of {name}: its validation split, which has no labels.")
-            validation = None
-        for title, split in (("test", test), ("validation", validation)):
-            if split and (split.shape[2] != train.shape[2] if side else split.shape != train.shape):
-                other = getattr(settings, f"{title}_dataset") or "it"
-                raise UserError(
-                    f"{name} has {train.shape} training images, but {other} has {split.shape} {title} images"
-                )
-            if split and settings.class_conditional and (train.labels is None or split.labels is None):
-                raise UserError(f"class_conditional needs a label for every image, and {name} lacks them")
-        shape = (*(train.shape[:2] if train.is_ordinary else (side, side)), channels)
-        data = cls(train, validation, test, source.classes, shape)  # type: ignore[arg-type]
-        if source.facts and (source.test is None or test is source.test):
-            prepared = prepared_name(source.facts["hash"], len(train), len(validation or ()), channels)
-            data = dataclasses.replace(data, prepared=prepared, known=(source.facts,))
-        return data._map(lambda split: split.with_channels(channels))
+        if version < 4:
+            splits = released.divide(train, validation, test, settings.validation_examples)
+        else:
+            if test is None:
+                source.require_no_split_list(settings.dataset)
+            splits = held_out.divide(train, validation, test, settings.validation_examples, earlier, settings.dataset)
+        rows, columns = train.shape[:2] if train.is_ordinary else (settings.crop_size or 0,) * 2
+        data = cls(*splits, source.classes, (rows, columns, channels), version, earlier)
+        if source.facts and given[2] is source.test:
+            data = dataclasses.replace(data, prepared=source.facts["hash"], known=(source.facts,))
+        return data.map(lambda split: split.with_channels(channels))
 
-    @classmethod
-    def as_recorded(cls, settings: Settings, facts: Mapping[str, Any]) -> "Dataset":
-        return cls.open(settings, facts["image_shape"][2], facts, facts.get("dropped_bits"))
-
-    def in_memory(self) -> "Dataset":
-        unmapped = [split for split in (self.train, self.validation, self.test) if split and not split.mapped]
-        needed = sum(split.nbytes for split in unmapped)
-        if needed > (memory := psutil.virtual_memory().total) * 0.8:
-            raise UserError(
-                f"the images take {needed / 2**30:,.1f} GiB, and this machine has {memory / 2**30:,.1f}: "
-                "run `pixelcnn prepare DATASET DIR`, and train on DIR"
-            )
-        return self._map(Split.in_memory)
-
-    def _map(self, change: Callable[[Split], Split]) -> "Dataset":
+    def map(self, change: Callable[[Split], Split]) -> "Dataset":
         validation = self.validation and change(self.validation)
         return dataclasses.replace(self, train=change(self.train), validation=validation, test=change(self.test))
+
+    @property
+    def keys(self) -> SplitKeys:
+        validation = self.validation.keys if self.validation else SplitKeys().validation
+        return SplitKeys(
+            np.union1d(self.earlier.train, self.train.keys), np.unique(validation), np.unique(self.test.keys)
+        )
 
     @functools.cached_property
     def hash(self) -> str:
@@ -141,58 +139,89 @@ class Dataset:
                 digest.update(split.labels.astype("<i4").tobytes())
         return digest.hexdigest()
 
-    @property
-    def _known_facts(self) -> Mapping[str, Any]:
-        return next((facts for facts in self.known if self.prepared and facts.get("prepared") == self.prepared), {})
+    def prepared_name(self, prepared: str) -> str:
+        """All that decides the splits of prepared data that has that hash."""
+        splits, digest = [*filter(None, (self.train, self.validation, self.test))], hashlib.sha256()
+        name = f"{prepared}:{len(self.train)}:{len(self.validation or ())}:{self.image_shape[2]}"
+        for split in splits if self.reader_version >= 4 else ():
+            digest.update(split.indices.astype("<i8").data)
+        return name if self.reader_version < 4 else f"{name}:{digest.hexdigest()[:16]}"
+
+    @functools.cached_property
+    def _known_facts(self) -> Facts:
+        name = self.prepared and self.prepared_name(self.prepared)
+        return next((facts for facts in self.known if name and facts.get("prepared") == name), {})
 
     @functools.cached_property
     def facts(self) -> dict[str, Any]:
-        """What a run records about its data."""
+        def in_train(split: Split | None) -> int:
+            return len(split.among(self.train.keys)) if split and self.reader_version < 4 else 0
+
         measured = self._known_facts or {
             "hash": self.hash,
             "test_hash": self.test.hash,
-            "test_in_train": self.test.count_among(self.train),
-            "validation_in_train": self.validation.count_among(self.train) if self.validation else 0,
+            "test_in_train": in_train(self.test),
+            "validation_in_train": in_train(self.validation),
         }
         return {
             **measured,
             "train_examples": len(self.train),
             "validation_examples": len(self.validation or ()),
             "test_examples": len(self.test),
+            "grey_test_examples": int((self.test.own_channels < self.image_shape[2]).sum()),
             "image_shape": list(self.image_shape),
             "classes": list(self.classes),
             "reader_version": self.reader_version,
             "dropped_bits": self.train.dropped_bits,
-            "prepared": self.prepared,
+            "prepared": self.prepared and self.prepared_name(self.prepared),
         }
 
 
-def prepared_name(data_hash: str, train_examples: int, validation_examples: int, channels: int) -> str:
-    """All that decides the splits of prepared data."""
-    return f"{data_hash}:{train_examples}:{validation_examples}:{channels}"
+def given_splits(source: Source, settings: Settings) -> tuple[Split, Split | None, Split | None]:
+    """Those of the data's own splits that a run with these settings can use. No pixel is read."""
+    name, train, validation, test = settings.dataset, source.train, source.validation, source.test
+    require_size(train, settings.image_size, name)
+    _require_crops_fit(train, settings.crop_size, name)
+    if settings.class_conditional and train.labels is None:
+        raise UserError(f"class_conditional needs a label for every image, and {name} lacks them")
+    if settings.class_conditional and test and test.labels is None:
+        if settings.test_dataset or not validation or validation.labels is None:
+            raise UserError(
+                f"class_conditional needs a label for every image, and the test images of "
+                f"{settings.test_dataset or name} have none, or -1: name labelled ones with --test_dataset"
+            )
+        console.say(f"The test split of {name} has no labels, so its validation split serves as one.")
+        validation, test = None, validation
+    if validation and (settings.validation_examples or (settings.class_conditional and validation.labels is None)):
+        why = "since validation_examples is set" if settings.validation_examples else "which has no labels"
+        console.say(f"Left out of {name}: its validation split, {why}.")
+        validation = None
+    for title, split in (("test", test), ("validation", validation)):
+        if split and (split.shape[2] != train.shape[2] if settings.crop_size else split.shape != train.shape):
+            other = getattr(settings, f"{title}_dataset") or "it"
+            raise UserError(f"{name} has {train.shape} training images, but {other} has {split.shape} {title} images")
+    return train, validation, test
 
 
-def warn_of_overlap(facts: Mapping[str, Any]) -> None:
+def warn_of_overlap(facts: Facts) -> None:
+    """Only a run of release 1.2 or earlier can have any."""
     for split in ("test", "validation"):
         if count := facts.get(f"{split}_in_train"):
-            console.warn(f"{count:,} {split} images are also training images, so the {split} score is too good")
+            console.warn(f"{count:,} {split} images are also training images, so the logged {split} score is too good")
 
 
-def _require_crops_fit(images: Split, crop_size: int | None, name: str) -> int | None:
+def _require_room(splits: list[Split]) -> None:
+    needed, memory = sum(split.nbytes for split in splits), psutil.virtual_memory().total
+    if needed > memory * 0.8:
+        raise UserError(
+            f"the images take {needed / 2**30:,.1f} GiB, and this machine has {memory / 2**30:,.1f}: "
+            "run `pixelcnn prepare DATASET DIR`, and train on DIR"
+        )
+
+
+def _require_crops_fit(images: Split, crop_size: int | None, name: str) -> None:
     if not crop_size:
         images.require_ordinary(name, outright.RESIZE_OR_CROP)
     elif (sides := images.each_size().min(axis=1)).min() < crop_size:
         (rows, columns), smallest = images.each_size()[sides.argmin()], images.name(int(sides.argmin()))
         raise UserError(f"crop_size={crop_size} does not fit in image {smallest} of {name}, which is {columns}x{rows}")
-    return crop_size
-
-
-def hold_out_test(images: Split) -> tuple[Split, Split]:
-    """The training and test images of data that has no test split."""
-    return _hold_out(images, max(1, len(images) // TEST_SHARE))
-
-
-def _hold_out(split: Split, count: int) -> tuple[Split, Split]:
-    """The rest, and `count` images from all over the split, since folders are sorted by class."""
-    order = np.random.RandomState(0).permutation(len(split))
-    return split[np.sort(order[count:])], split[np.sort(order[:count])]

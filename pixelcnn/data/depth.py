@@ -4,8 +4,7 @@ Training settles how many low bits are dropped. Every image that the model is gi
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,22 +17,14 @@ _PIECE = 2**20
 _MOST_KEPT_BYTES = 2**28
 
 
-def as_levels(images: Split, n_bits: int, recorded: int) -> Split:
-    """Arrays from Python hold a model's levels. Values past those lose the `recorded` bits, or else those of 8."""
-    highest = values_in([images])[-1] if np.iinfo(images.dtype).max >> n_bits else 0
-    dropped = (recorded or max(0, 8 - n_bits)) if highest >> n_bits else 0
-    _require_within(highest, n_bits, dropped, "the images")
-    if dropped and any((chunk.max(axis=(1, 2, 3)) < 2**n_bits).any() for chunk in images.chunks()):
-        console.warn(
-            f"the images lose their low {dropped} bits, but one is so dark that by itself it would be taken as levels: "
-            f"pass levels, x >> {dropped}, to be sure"
+def as_levels(images: Split, n_bits: int) -> Split:
+    """Arrays from Python hold a model's levels."""
+    if np.iinfo(images.dtype).max >> n_bits and (highest := values_in([images])[-1]) >> n_bits:
+        raise UserError(
+            f"this model's levels are 0 to {2**n_bits - 1}, and the images reach {highest}: "
+            f"drop their low bits, as with x >> {max(255, highest).bit_length() - n_bits}"
         )
-    return dataclasses.replace(_converted(images, n_bits), dropped_bits=dropped)
-
-
-def recorded_bits(n_bits: int, facts: Mapping[str, Any]) -> int:
-    """The low bits that a model's training data lost. With no record, it had 8 bits."""
-    return facts.get("dropped_bits", max(0, 8 - n_bits))
+    return _converted(images, n_bits)
 
 
 def values_in(splits: Sequence[Split], kept: dict[int, np.ndarray] | None = None) -> list[int]:

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import os
 import warnings
@@ -15,8 +16,8 @@ from PIL import ExifTags, Image, ImageOps
 from pixelcnn import console
 from pixelcnn.config import MAX_PIXELS
 from pixelcnn.data.entries import Entry
-from pixelcnn.data.source import some_of
-from pixelcnn.data.split import Images, Split
+from pixelcnn.data.source import Request, some_of
+from pixelcnn.data.split import Images, Split, keys_of
 from pixelcnn.errors import UserError
 
 # Pillow knows more, but some of them (EPS) are programs.
@@ -28,6 +29,16 @@ _CHANGES = {
     "16-bit": "Keeping only the high byte of 16-bit values",
     "transparency": "Putting white behind any transparent pixels",
     "CMYK": "Converting CMYK to RGB",
+}
+
+# By a TIFF's photometric interpretation: its name, and the bits of each value at which it is read.
+_TIFF_KINDS = {
+    0: ("white-is-zero", (1, 2, 4, 8)),
+    1: ("grey", (1, 2, 4, 8, 12, 16)),
+    2: ("RGB", (8, 16)),
+    3: ("palette", (1, 2, 4, 8)),
+    5: ("CMYK", (8,)),
+    6: ("YCbCr", (8,)),
 }
 
 # What sets an image upright, by its EXIF orientation. `ImageOps.exif_transpose` fails on a slip in any other tag.
@@ -47,45 +58,55 @@ class Kinds(TypedDict):
     deep_files: Split | None
 
 
-def read(
-    fetch: Callable[[Sequence[int]], Iterable[Entry]],
-    count: int,
-    image_size: int | None,
-    deep: bool | None = False,
-    say: Callable[[str], None] = console.say,
-) -> tuple[Split, Kinds]:
-    """All the images. `fetch` gives the files at some indices, and the rest is as in a `Request`."""
-    sizes, names, channels = np.zeros((count, 2), np.int32), [], 1
+def read(fetch: Callable[[Sequence[int]], Iterable[Entry]], count: int, request: Request) -> tuple[Split, Kinds]:
+    """All the images. `fetch` gives the files at some indices."""
+    image_size, deep, say = request.image_size, request.deep, request.say
+    sizes, names = np.zeros((count, 2), np.int32), []
     having: dict[str, list[int]] = collections.defaultdict(list)
     with console.progress("checking images", count) as advance, warnings.catch_warnings(action="ignore"):
         for index, entry in enumerate(fetch(range(count))):
-            with _open(entry) as image:
+            with opened(entry) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
+                _require_fixed_range(image, entry)
+                if request.is_strict and (kind := unknown_kind(image)):
+                    raise UserError(f"{entry} has {kind}, which is not read: save it as a PNG or in an .npy file")
                 for trait in _traits(image):
                     having[trait].append(index)
                 sizes[index] = image.size if _orientation(image) in _SIDEWAYS else image.size[::-1]
-                channels = max(channels, 1 if _is_grey(image) else 3)
+                having["grey"] += [index] * _is_grey(image)  # last, since it decodes a palette's picture
             names.append(entry.name)
             advance(1)
     obstacle = _obstacle_to_depth(having, names)
     if deep and obstacle:
         raise UserError(f"more than 8 bits cannot be read whole: {obstacle}")
-    is_deep = deep is not False and bool(having["16-bit"]) and not obstacle
+    keeps_depth = deep is not False and bool(having["16-bit"]) and not obstacle
+    channels = 1 if len(having["grey"]) == count else 3
     for trait, change in _CHANGES.items():
-        if (files := [names[i] for i in having[trait]]) and not (is_deep and trait == "16-bit"):
+        if (files := [names[i] for i in having[trait]]) and not (keeps_depth and trait == "16-bit"):
             say(f"{change} in {len(files):,} file(s): {some_of(files, 3)}.")
     threaded = sizes.prod(axis=1).mean() >= _THREADED_PIXELS
     if image_size:
-        say(f"Resizing and centre-cropping to {image_size}x{image_size}.")
+        say(f"Resizing{' and centre-cropping' * request.crops} to {image_size}x{image_size}.")
         sizes[:] = image_size
+    keys = np.zeros(count, np.uint64)  # of the files that have been decoded
 
-    def decode(indices: np.ndarray) -> Images:
-        one = functools.partial(_decode, channels=channels, image_size=image_size, is_deep=is_deep)
-        entries = fetch(indices.tolist())
+    def decode_all(indices: np.ndarray) -> tuple[np.ndarray, ...]:
+        one = functools.partial(_decode, channels=channels, request=request, keeps_depth=keeps_depth)
         threads = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
         with warnings.catch_warnings(action="ignore"), threads:
-            images = [*(threads.map if threaded else map)(one, entries)]
+            images, keys[indices] = zip(*(threads.map if threaded else map)(one, fetch(indices.tolist())), strict=True)
+        return images
+
+    def read_keys(indices: np.ndarray) -> np.ndarray:
+        missing, step = indices[keys[indices] == 0], max(2, 2**22 // int(sizes.prod(axis=1).max()))
+        with console.progress("reading images", len(missing)) as advance:
+            for start in range(0, len(missing), step):
+                advance(len(decode_all(missing[start : start + step])))
+        return keys[indices]
+
+    def decode(indices: np.ndarray) -> Images:
+        images = decode_all(indices)
         for index, image in zip(indices, images, strict=True):
             if image.shape[:2] != tuple(sizes[index]):
                 raise UserError(f"{names[index]} changed its size while the data was read: run the command again")
@@ -93,54 +114,41 @@ def read(
 
     rows, columns = sizes.min(axis=0).tolist()
     mixed = sizes if (sizes != sizes[0]).any() else None
-    dtype = np.uint16 if is_deep else np.uint8
+    dtype = np.uint16 if keeps_depth else np.uint8
     images = Split(decode, (rows, columns, channels), np.arange(count), None, names, mixed, mapped=False, dtype=dtype)
+    grey = np.isin(images.indices, having["grey"]) if channels == 3 and having["grey"] else None
+    images = dataclasses.replace(images, grey=grey, read_keys=read_keys)
     counts = {kind: len(having[kind]) for kind in ("jpeg", "16-bit") if having[kind]}
     return images, Kinds(file_kinds=counts, deep_files=images[having["16-bit"]] if having["16-bit"] else None)
 
 
-def exact_shape(entry: Entry) -> tuple[int, int, int]:
-    """That of `exact_pixels`, from the header."""
-    with warnings.catch_warnings(action="ignore"), _open(entry) as image:
-        _require_exact(image, entry)
-        rows, columns = image.size if _orientation(image) in _SIDEWAYS else image.size[::-1]
-        return rows, columns, len(_exact_mode(image))
-
-
-def exact_pixels(entry: Entry) -> np.ndarray:
-    """Upright, with a last channel for any transparency. A picture that 8-bit grey or RGB cannot hold is refused."""
-    with warnings.catch_warnings(action="ignore"), _open(entry) as file:
-        _require_exact(file, entry)
-        image = file if (turn := _turn(file)) is None else file.transpose(turn)
-        return np.asarray(image if image.mode == (mode := _exact_mode(image)) else image.convert(mode))
-
-
-def _exact_mode(image: Image.Image) -> str:
-    return ("L" if _is_grey(image) else "RGB") + "A" * image.has_transparency_data
-
-
-def _require_exact(image: Any, entry: Entry) -> None:
-    """Before anything decodes it. Pillow would change or drop each of these without a word."""
-    tags, is_shallow = getattr(image, "tag_v2", {}), image.format == "PNG" and image.tile[0][3] in ("1", "L;2", "L;4")
-    faults = {
-        "more than 8 bits": _is_deep(image) or image.mode == "F",
-        "several frames": getattr(image, "is_animated", False),
-        f"{image.mode} colours": image.mode not in ("1", "L", "LA", "P", "PA", "RGB", "RGBA"),
-        "a channel that is not plain transparency": tags.get(ExifTags.Base.ExtraSamples, ()) not in ((), (2,)),
-        "signed values": 2 in tags.get(ExifTags.Base.SampleFormat, ()),
-        "a transparent grey of under 8 bits": is_shallow and image.has_transparency_data,
-    }
-    if fault := next((name for name, applies in faults.items() if applies), None):
-        raise UserError(f"{entry} has {fault}, which would be lost: only one frame of 8-bit grey or RGB can be kept")
+def unknown_kind(image: Any) -> str | None:
+    """What sets a TIFF or a PPM apart from the kinds whose values Pillow is known to give truly."""
+    if image.format == "PPM":
+        codec, _, _, how = image.tile[0]
+        top = how[-1] if codec.startswith("ppm") and isinstance(how[-1], int) else 255
+        return None if top in (255, 65535) else f"a maximum value of {top}, in place of 255 or 65535"
+    if image.format != "TIFF":
+        return None
+    tags, tag = image.tag_v2, ExifTags.Base
+    bits, samples = max(tags.get(tag.BitsPerSample, [1])), tags.get(tag.SamplesPerPixel, 1)
+    colours, depths = _TIFF_KINDS.get(tags.get(tag.PhotometricInterpretation, 0), ("unusual", ()))
+    if set(tags.get(tag.SampleFormat, [1])) != {1}:
+        return "signed or float values"
+    if bits not in depths:
+        return f"{colours} colours of {bits} bits"
+    if tags.get(tag.PlanarConfiguration) == 2 and samples > 1 and (image.mode, bits) != ("RGB", 8):
+        return "a separate plane for each channel"
+    return "a colour map of 8 bits, in place of 16" if 0 < max(tags.get(tag.ColorMap, [0])) < 256 else None
 
 
 def has_transparent_pixels(entry: Entry) -> bool:
-    with _open(entry) as image:
+    with opened(entry) as image:
         return image.has_transparency_data and bool(np.asarray(image.convert("RGBA"))[..., 3].min() < 255)
 
 
 @contextlib.contextmanager
-def _open(entry: Entry) -> Iterator[Image.Image]:
+def opened(entry: Entry) -> Iterator[Image.Image]:
     with entry.reading("a readable image"), entry.open() as file:
         try:
             with Image.open(file, formats=FORMATS) as image:
@@ -156,15 +164,15 @@ def _traits(image: Image.Image) -> list[str]:
     traits = {
         "jpeg": image.format in ("JPEG", "MPO"),
         "frames": image.format != "MPO" and getattr(image, "is_animated", False),
-        "16-bit": (is_deep := _is_deep(image)),
-        "16-bit colour": is_deep and not image.mode.startswith("I"),
+        "16-bit": is_deep(image),
+        "16-bit colour": is_deep(image) and not image.mode.startswith("I"),
         "transparency": image.has_transparency_data,
         "CMYK": image.mode == "CMYK",
     }
     return [trait for trait, applies in traits.items() if applies]
 
 
-def _is_deep(image: Any) -> bool:
+def is_deep(image: Any) -> bool:
     """Pillow's mode shows it for grey alone."""
     if image.mode.startswith("I") or image.format not in ("PNG", "TIFF", "PPM"):
         return image.mode.startswith("I")
@@ -216,31 +224,29 @@ def _is_grey(image: Image.Image) -> bool:
     return Image.getmodebase(image.mode) == "L"
 
 
-def _decode(entry: Entry, channels: int, image_size: int | None, is_deep: bool) -> np.ndarray:
-    with _open(entry) as file:
-        _require_fixed_range(file, entry)
-        image = file if (turn := _turn(file)) is None else file.transpose(turn)
-        if is_deep:
-            return np.atleast_3d(_sixteen_bits(image, image_size))
-        image = _eight_bits(image)
+def _decode(entry: Entry, channels: int, request: Request, keeps_depth: bool) -> tuple[np.ndarray, np.uint64]:
+    """The pixels, and the key of the picture at its own size and depth."""
+    with opened(entry) as file:
+        stored = file if (turn := _turn(file)) is None else file.transpose(turn)
+        image = _eight_bits(stored)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("L" if channels == 1 else "RGB")
-        return np.atleast_3d(np.asarray(fitted(image, image_size) if image_size else image))
+        own = np.atleast_3d(np.asarray(stored).astype(np.uint16) if stored.mode.startswith("I") else np.asarray(image))
+        [key] = keys_of(own[None])
+        if not request.image_size:
+            return own if keeps_depth else np.atleast_3d(np.asarray(image)), key
+        if not keeps_depth:
+            return np.atleast_3d(np.asarray(fitted(image, request.image_size, request.crops))), key
+        # Lanczos overshoots at edges, which would make 12-bit values look deeper.
+        resized = np.asarray(fitted(Image.fromarray(own[..., 0].astype(np.float32)), request.image_size, request.crops))
+        return np.atleast_3d(resized.round().clip(own.min(), own.max()).astype(np.uint16)), key
 
 
-def fitted(image: Image.Image, side: int) -> Image.Image:
-    """What `image_size` does: the short side scaled to it, and the middle of the long one."""
-    return ImageOps.fit(image, (side, side), Image.Resampling.LANCZOS)
-
-
-def _sixteen_bits(image: Image.Image, image_size: int | None) -> np.ndarray:
-    values = np.asarray(image).astype(np.uint16)
-    if not image_size:
-        return values
-    # Lanczos overshoots at edges, which would make 12-bit values look deeper.
-    resized = np.asarray(fitted(Image.fromarray(values.astype(np.float32)), image_size))
-    return resized.round().clip(values.min(), values.max()).astype(np.uint16)
+def fitted(image: Image.Image, side: int, crops: bool = True) -> Image.Image:
+    """What `image_size` does: the short side scaled to it, and the middle of the long one, or else all of that."""
+    resize = ImageOps.fit if crops else Image.Image.resize
+    return resize(image, (side, side), Image.Resampling.LANCZOS)
 
 
 def _require_fixed_range(image: Any, entry: Entry) -> None:

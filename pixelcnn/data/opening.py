@@ -11,8 +11,8 @@ from pixelcnn.data.readers import layouts, photos
 from pixelcnn.data.source import Request, Source
 from pixelcnn.errors import UserError
 
-READER_VERSION = 3
-"""Recorded with each run, which goes on getting the data that it began with. `released` has versions 1 and 2."""
+READER_VERSION = 4
+"""Recorded with each run, which goes on getting the data that it began with. `released` has the earlier versions."""
 
 
 def is_path(dataset: str) -> bool:
@@ -51,7 +51,9 @@ def open_source(
         vet: may refuse the data by its sizes, before any pixel is read.
         how: fields of `Request`.
     """
-    request = Request.of(dataset, image_size=image_size, deep=None if n_bits is None else n_bits > 8, **how)
+    request = Request.of(
+        dataset, image_size=image_size, deep=None if n_bits is None else n_bits > 8, is_strict=version > 3, **how
+    )
     if not is_path(dataset):
         if os.path.exists(dataset):
             console.warn(f"{dataset} is the built-in data set; for your folder of that name, write ./{dataset}")
@@ -60,7 +62,7 @@ def open_source(
     elif files.is_remote(dataset):
         raise UserError(f"dataset {dataset} must be a local path; for tfds data in a bucket, use --data_dir")
     else:
-        source = layouts.read(request) if version == READER_VERSION else released.read(request, version)
+        source = layouts.read(request) if version >= 3 else released.read(request, version)
     if request.whole and len(source.splits) > 1:
         source = source.merged()
     source = source.settled(request) if settle else source
@@ -68,6 +70,6 @@ def open_source(
         vet(source)
     source = depth.stored_for(depth.surveyed(source), n_bits, dataset)
     console.say(f"Read {dataset} as {source}.")
-    if version == READER_VERSION:
+    if version >= 3:
         depth.require_full_depth(source, dataset)
     return source if n_bits is None else depth.in_levels(source, n_bits, dropped_bits, dataset)

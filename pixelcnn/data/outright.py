@@ -5,7 +5,6 @@ import os
 
 import numpy as np
 
-from pixelcnn import console
 from pixelcnn.config import Settings
 from pixelcnn.data import classes
 from pixelcnn.data.opening import is_path, open_source
@@ -36,11 +35,10 @@ def open_splits(settings: Settings, version: int, dropped_bits: int | None) -> S
     Request.of(name).say_left_out(f"its {split} split" for split in given if split in source.splits)
     splits, known = dict(source.splits), [*source.classes]
     for split, other in given.items():
-        found = open_source(other, *how, n_bits=settings.n_bits, dropped_bits=source.train.dropped_bits, whole=True)
+        found = open_source(other, *how, max(version, 3), settings.n_bits, source.train.dropped_bits, whole=True)
         images = _relabelled(found, known) if known else dataclasses.replace(found.train, labels=None)
         splits[split] = images.with_channels(max(images.shape[2], source.train.shape[2]))
-    if "test" not in splits:
-        console.say(f"{name} has no test split, so {given['validation']} serves as that too.")
+    if "test" not in splits and version < 4:  # as in release 1.2
         splits["test"] = splits["validation"]
     return dataclasses.replace(
         source, splits={x: splits[x] for x in SPLITS if x in splits}, classes=(*known,), facts=None

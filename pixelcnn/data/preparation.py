@@ -9,7 +9,7 @@ import filelock
 from pixelcnn import console
 from pixelcnn.config import Settings
 from pixelcnn.data import prepared
-from pixelcnn.data.dataset import Dataset, files_of, open_source, prepared_name, require_size
+from pixelcnn.data.dataset import Dataset, files_of, given_splits, open_source, require_size
 from pixelcnn.errors import UserError
 
 
@@ -19,7 +19,8 @@ def prepare(dataset: str, destination: str, data_dir: str | None = None, image_s
     require_size(source.train, image_size, dataset)
     # Any image holds a crop of one pixel, so no size is refused.
     settings = Settings(dataset=dataset, crop_size=1)
-    Dataset.of(source, settings)  # what cannot be trained on is refused before the work
+    if given_splits(source, settings)[2] is None:  # what cannot be trained on is refused before the work
+        source.require_no_split_list(dataset)
 
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -31,11 +32,8 @@ def prepare(dataset: str, destination: str, data_dir: str | None = None, image_s
         if changed := before ^ _states(dataset):
             raise UserError(f"{min(changed)[0]} changed while {dataset} was read: run the command again")
         console.say("Hashing the images, so that no run has to...")
-        facts = Dataset.of(dataclasses.replace(written, facts=None), settings).facts
-        name = prepared_name(
-            facts["hash"], facts["train_examples"], facts["validation_examples"], written.train.shape[2]
-        )
-        prepared.finish(written, facts | {"prepared": name}, folder)
+        data = Dataset.of(dataclasses.replace(written, facts=None), settings)
+        prepared.finish(written, data.facts | {"prepared": data.prepared_name(data.hash)}, folder)
 
 
 def _states(dataset: str) -> set[tuple[str, int, int, int, int]]:

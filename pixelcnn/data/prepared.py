@@ -18,20 +18,22 @@ from pixelcnn.data.entries import MANIFEST, on_disk
 from pixelcnn.data.readers import numpy_files, pixels
 from pixelcnn.data.readers.stored import Array
 from pixelcnn.data.source import SPLITS, Source
-from pixelcnn.data.split import Images, Split, as_labels
+from pixelcnn.data.split import Images, Keys, Split, as_labels, keys_of
 from pixelcnn.errors import UserError, brief, require_format
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class _Part(msgspec.Struct):
-    """Version 1 has neither `dtype` nor `has_sizes`."""
+    """Version 2 added `dtype` and `has_sizes`, and version 3 `has_keys` and `has_grey`."""
 
     shape: tuple[int, int, int, int]
     has_labels: bool
     has_names: bool
     dtype: Literal["uint8", "uint16"] = "uint8"
     has_sizes: bool = False
+    has_keys: bool = False
+    has_grey: bool = False
 
 
 class _Facts(TypedDict):
@@ -82,7 +84,9 @@ def _split(folder: Path, name: str, part: _Part) -> Split:
         images = pixels.as_images(array("", part.shape, part.dtype), where, "nhwc")
     labels = as_labels(array("_labels", (count,)).whole(), count, where) if part.has_labels else None
     names = np.load(folder / f"{name}_names.npy", "r") if part.has_names and array("_names", (count,)) else None
-    return dataclasses.replace(images, labels=labels, names=names)
+    keys = array("_keys", (count,), "uint64").whole().__getitem__ if part.has_keys else None
+    grey = array("_grey", (count,), "bool").whole() if part.has_grey else None
+    return dataclasses.replace(images, labels=labels, names=names, read_keys=keys, grey=grey)
 
 
 def _of_several_sizes(values: Array, starts: np.ndarray, sizes: np.ndarray, part: _Part) -> Split:
@@ -110,7 +114,7 @@ def attempt(folder: Path) -> Iterator[None]:
 
     def remove_arrays() -> None:
         for name in SPLITS:
-            for suffix in ("", "_labels", "_names", "_sizes"):
+            for suffix in ("", "_labels", "_names", "_sizes", "_keys", "_grey"):
                 (folder / f"{name}{suffix}.npy").unlink(missing_ok=True)
 
     require_free(folder)
@@ -132,10 +136,11 @@ def write_arrays(source: Source, folder: Path) -> Source:
         raise UserError(f"the images take {filesize.decimal(needed)}, and {folder} has {filesize.decimal(free)} free")
     with console.progress("preparing images", sum(map(len, source.splits.values()))) as advance:
         for name, split in source.splits.items():
-            _write_images(split, folder / f"{name}.npy", advance)
+            keys = _write_images(split, folder / f"{name}.npy", advance)
             names = split.names is not None and np.array([os.fsencode(split.name(i)) for i in range(len(split))])
             sizes = split.sizes is not None and split.each_size().astype(np.int64)
-            for suffix, array in (("labels", split.labels), ("names", names), ("sizes", sizes)):
+            arrays = {"labels": split.labels, "names": names, "sizes": sizes, "keys": keys, "grey": split.grey}
+            for suffix, array in arrays.items():
                 if isinstance(array, np.ndarray):
                     with files.replacing(folder / f"{name}_{suffix}.npy") as file:
                         np.save(file, array)
@@ -155,12 +160,13 @@ def finish(source: Source, facts: Any, folder: Path) -> None:
 
 def _part(split: Split) -> _Part:
     shape, dtype = (len(split), *split.shape), np.dtype(split.dtype).name
-    return _Part(shape, split.labels is not None, split.names is not None, dtype, split.sizes is not None)  # type: ignore[arg-type]
+    labels, names, sizes, grey = (x is not None for x in (split.labels, split.names, split.sizes, split.grey))
+    return _Part(shape, labels, names, dtype, sizes, True, grey)  # type: ignore[arg-type]
 
 
-def _write_images(split: Split, path: Path, advance: Any) -> None:
-    """One thread writes each chunk while the next is decoded."""
-    dtype = np.dtype(split.dtype)
+def _write_images(split: Split, path: Path, advance: Any) -> Keys:
+    """One thread writes each chunk while the next is decoded. It gives the keys, which need no second pass."""
+    dtype, keys = np.dtype(split.dtype), []
     shape = (len(split), *split.shape) if split.sizes is None else (split.nbytes // dtype.itemsize,)
     header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
     with path.open("wb") as file, concurrent.futures.ThreadPoolExecutor(1) as writer:
@@ -168,7 +174,9 @@ def _write_images(split: Split, path: Path, advance: Any) -> None:
         for chunk in split.chunks():
             writing.result()
             writing = writer.submit(lambda images: file.write(np.ascontiguousarray(images).data), chunk)
+            keys += [] if split.read_keys else [keys_of(chunk)]
             advance(len(chunk))
         writing.result()
         file.flush()
         os.fsync(file.fileno())
+    return np.concatenate(keys) if keys else split.keys

@@ -7,6 +7,7 @@ from typing import Any
 
 from pixelcnn import console
 from pixelcnn.data.split import Split
+from pixelcnn.errors import UserError
 
 SPLITS = ("train", "validation", "test")
 _AXES = ("nchw", "nhwc", "hwcn")
@@ -22,6 +23,8 @@ class Request:
         whole: whether all of the images are one set, whatever their names say.
         without: parts that the user gave as another split.
         deep: whether 16-bit picture files keep every bit. With None, they do if all of them can.
+        crops: whether `image_size` keeps a picture's proportions, and so only its middle.
+        is_strict: whether kinds of picture that may be misread are refused. Runs of release 1.2 began with them.
         say: where remarks go.
     """
 
@@ -32,6 +35,8 @@ class Request:
     whole: bool = False
     without: tuple[str, ...] = ()
     deep: bool | None = False
+    crops: bool = True
+    is_strict: bool = True
     say: Callable[[str], None] = console.say
 
     @classmethod
@@ -59,6 +64,7 @@ class Source:
         file_kinds: how many of the images came from "jpeg" and from "16-bit" files.
         deep_files: the images of those 16-bit files.
         unused: files that may hold splits or labels, and were not read.
+        split_list: one of those that does list splits.
         values: the pixel values that occur, once `depth.surveyed` has found them.
         facts: for prepared data, the `Dataset.facts` that were worked out then.
     """
@@ -69,6 +75,7 @@ class Source:
     deep_files: Split | None = None
     layout: str = "arrays"
     unused: Sequence[str] = ()
+    split_list: str | None = None
     values: list[int] = dataclasses.field(default_factory=list)
     facts: Mapping[str, Any] | None = None
 
@@ -109,6 +116,14 @@ class Source:
             request.say(f"{request.path} has no test split, so its validation split serves as one.")
             return dataclasses.replace(self, splits={"train": self.train, "test": self.validation})
         return self
+
+    def require_no_split_list(self, dataset: str) -> None:
+        """Before data with no test split is divided by us, or scored whole."""
+        if self.split_list:
+            raise UserError(
+                f"in {dataset}, {self.split_list} says which images are in which split, and such lists are not read: "
+                f"sort the images into train/ and test/ folders, or ignore the list with {dataset}::whole"
+            )
 
     def __str__(self) -> str:
         counts = ", ".join(f"{len(split):,} {name}" for name, split in self.splits.items())

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int, UInt
+from jaxtyping import Int, UInt, UInt64
 
 from pixelcnn import console
 from pixelcnn.config import MAX_IMAGE_SIDE, MAX_PIXELS
@@ -17,6 +17,8 @@ from pixelcnn.errors import UserError
 
 Images = UInt[np.ndarray, "count rows columns channels"]
 """uint8; or uint16, for more than 8 bits."""
+
+Keys = UInt64[np.ndarray, " count"]
 
 MAX_CLASSES = 100_000
 _CHUNK_BYTES = 2**23
@@ -36,6 +38,8 @@ class Split:
         mapped: whether reading images in any order is quick.
         dropped_bits: how many low bits `images` takes off. The hashes are of the pixels as they are stored.
         dtype: that of the images.
+        grey: for each image here, whether its three channels are one that was repeated, if any image's are.
+        read_keys: gives the `keys` at the source's indices, if they are stored or cannot be had from `read`.
     """
 
     read: Callable[[np.ndarray], Images]
@@ -47,6 +51,8 @@ class Split:
     mapped: bool = True
     dropped_bits: int = 0
     dtype: type[np.uint8 | np.uint16] = np.uint8
+    grey: np.ndarray | None = None
+    read_keys: Callable[[np.ndarray], Keys] | None = None
 
     @classmethod
     def of(cls, images: Any, labels: Any = None, source: object = "the array", deep: bool = False) -> "Split":
@@ -103,14 +109,18 @@ class Split:
         numbers = np.concatenate(labels) if len(labels) == len(parts) else None
         names = None if first.names is None else [part.name(i) for part in parts for i in range(len(part))]
         mapped = all(part.mapped for part in parts)
-        return cls(read, first.shape, np.arange(starts[-1]), numbers, names, sizes, mapped, dtype=dtype)
+        whole = cls(read, first.shape, np.arange(starts[-1]), numbers, names, sizes, mapped, dtype=dtype)
+        keys = functools.cache(lambda: np.concatenate([part.keys for part in parts]))
+        grey = np.concatenate([part.own_channels < part.shape[2] for part in parts])
+        read_keys = (lambda indices: keys()[indices]) if any(part.read_keys for part in parts) else None
+        return dataclasses.replace(whole, grey=grey if grey.any() else None, read_keys=read_keys)
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __getitem__(self, which: slice | np.ndarray | list[int]) -> "Split":
-        labels = None if self.labels is None else self.labels[which]
-        return dataclasses.replace(self, indices=self.indices[which], labels=labels)
+        labels, grey = (None if x is None else x[which] for x in (self.labels, self.grey))
+        return dataclasses.replace(self, indices=self.indices[which], labels=labels, grey=grey)
 
     def images(self) -> Images:
         images = self.read(self.indices)
@@ -122,6 +132,11 @@ class Split:
 
     def each_size(self) -> Int[np.ndarray, "count 2"]:
         return np.broadcast_to(self.shape[:2], (len(self), 2)) if self.sizes is None else self.sizes[self.indices]
+
+    @property
+    def own_channels(self) -> Int[np.ndarray, " count"]:
+        """Those that each image came with. Its bits/dim are for that many values of each pixel."""
+        return np.broadcast_to(self.shape[2], len(self)) if self.grey is None else np.where(self.grey, 1, 3)
 
     @property
     def nbytes(self) -> int:
@@ -169,7 +184,8 @@ class Split:
                 done += len(chunk)
                 advance(len(chunk))
         names = None if self.names is None else [self.name(position) for position in range(len(self))]
-        others: Any = {"labels": self.labels, "names": names, "dropped_bits": self.dropped_bits}
+        others: Any = {"labels": self.labels, "names": names, "dropped_bits": self.dropped_bits, "grey": self.grey}
+        others["read_keys"] = self.read_keys and self.keys.__getitem__
         if self.sizes is None:
             return Split(images.__getitem__, self.shape, np.arange(len(self)), dtype=self.dtype, **others)
         return Split.of_any_sizes(images, **others)
@@ -181,29 +197,54 @@ class Split:
         if channels == 1:
             raise UserError("the model is for grey images, and these are in colour: convert them first")
         return dataclasses.replace(
-            self, read=lambda indices: self.read(indices).repeat(3, axis=-1), shape=(*self.shape[:2], 3)
+            self,
+            read=lambda indices: self.read(indices).repeat(3, axis=-1),
+            shape=(*self.shape[:2], 3),
+            grey=np.ones(len(self), bool),
         )
 
-    def count_among(self, other: "Split") -> int:
-        """How many of these images the other split also has, by a 64-bit hash of each. Blank ones do not count."""
-        return int(np.isin(self._digests[1], other._digests[1]).sum())
+    @functools.cached_property
+    def keys(self) -> Keys:
+        """What tells each image from all others, wherever it is stored."""
+        if self.read_keys:
+            return self.read_keys(self.indices)
+        return np.concatenate([*map(keys_of, dataclasses.replace(self, dropped_bits=0).chunks())])
 
-    @property
-    def hash(self) -> str:
-        """SHA-256 of the pixels, their shape and their order, whatever file format they came in."""
-        return self._digests[0]
+    def with_keys(self) -> "Split":
+        """So that its subsets need not work theirs out again."""
+        table = np.zeros(self.indices.max() + 1, np.uint64)
+        table[self.indices] = self.keys
+        return dataclasses.replace(self, read_keys=table.__getitem__)
+
+    def among(self, keys: Keys) -> "Split":
+        return self[np.isin(self.keys, keys)]
+
+    def without(self, keys: Keys) -> "Split":
+        return self[~np.isin(self.keys, keys)] if len(keys) else self
 
     @functools.cached_property
-    def _digests(self) -> tuple[str, np.ndarray]:
-        """Both kinds of hash, in one pass."""
+    def hash(self) -> str:
+        """SHA-256 of the pixels, their shape and their order, whatever file format they came in."""
         sizes = self.each_size()
         mixed = (sizes != sizes[0]).any()
         digest = hashlib.sha256(str((len(self), *(sizes if mixed else sizes[0]).tolist(), self.shape[2])).encode())
-        each: list[int] = []
         for chunk in dataclasses.replace(self, dropped_bits=0).chunks():
             digest.update(np.ascontiguousarray(chunk).data)
-            each += (hash(image.tobytes()) for image in chunk[np.ptp(chunk, axis=(1, 2, 3)) > 0])
-        return digest.hexdigest(), np.array(each)
+        return digest.hexdigest()
+
+
+def keys_of(images: Images) -> Keys:
+    """The start of each image's SHA-256. Repeating a grey channel, or storing 8 bits in 16, does not change it."""
+    start, middle = hashlib.sha256(str(images.shape[1:3]).encode()), images[:, images.shape[1] // 2]
+    may_be_grey = (middle[..., 0] == middle[..., -1]).all(axis=1).tolist()
+    is_deep = (images.max(axis=(1, 2, 3)) > 255).tolist() if images.itemsize > 1 else [False] * len(images)
+    found = bytearray()
+    for image, grey, deep in zip(images, may_be_grey, is_deep, strict=True):
+        is_repeated = grey and image.shape[2] > 1 and (image[..., 1:] == image[..., :1]).all()
+        digest = start.copy()
+        digest.update(np.ascontiguousarray(image[..., 0] if is_repeated else image, "<u2" if deep else "u1").data)
+        found += digest.digest()[:8]
+    return np.frombuffer(found, "<u8")
 
 
 def image_shape(shape: tuple[int, ...], source: object) -> tuple[int, int, int]:

@@ -10,6 +10,7 @@ from jaxtyping import Bool
 from numpy.typing import ArrayLike
 
 from pixelcnn.data import entries, image_files
+from pixelcnn.data.source import Request
 from pixelcnn.data.split import Split
 from pixelcnn.errors import UserError
 
@@ -28,7 +29,7 @@ def read(path: str, image_size: int | None) -> Mask:
     remedy = "save it as white on black, with white where pixels are to be drawn"
     if image_files.has_transparent_pixels(entry):  # some programs mean them to be drawn, and some to be kept
         raise UserError(f"the mask {path} has transparent pixels, which could mean either: {remedy}")
-    picture = image_files.read(lambda _: [entry], 1, image_size)[0].images()[0]
+    picture = image_files.read(lambda _: [entry], 1, Request(file, image_size))[0].images()[0]
     mask = picture.max(axis=-1) > picture.max() // 2
     if mask.all() and (picture != picture[0, 0]).any():
         raise UserError(f"the mask {path} is bright everywhere: {remedy}")

@@ -86,7 +86,7 @@ def _check(network: Network, shared: Any, batch: Any, drawn: Any) -> None:
     batch = jax.tree.map(lambda x: x[first], batch)
     images, cached = map(np.asarray, drawn if network == exact else _draw(exact, True)(shared, batch))
     rows = max(1, _CHECKED_PIXELS // images.shape[2])
-    whole = np.asarray(_outputs(exact)(shared[0], (images[first, :rows], batch[1])))[0]
+    whole = np.asarray(_outputs(exact)(shared[0], (images[first, :rows], batch[1])))[0, ..., : cached.shape[-1]]
     # Each output is judged by its own size, since some networks give means in levels beside logits.
     errors, sizes = (np.linalg.norm(x, axis=(0, 1)) for x in (cached[0, :rows] - whole, np.abs(whole) + 1))
     if not (errors <= _TOLERANCE * sizes).all():

@@ -1,94 +1,157 @@
-"""Which images a saved model is given: those of its own run, or the user's."""
+"""Which images a saved model is given: those of its own run, or the user's. None that it has seen passes for unseen."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from pixelcnn import console, files
+from pixelcnn import console
 from pixelcnn.config import AS_TRAINED, MAX_SAMPLE_BYTES
-from pixelcnn.data import classes, depth
-from pixelcnn.data.dataset import Dataset, hold_out_test, open_source, require_size, warn_of_overlap
-from pixelcnn.data.source import Source, some_of
+from pixelcnn.data import classes, outright
+from pixelcnn.data.dataset import Dataset, given_splits, open_source, require_size, subset, version_of
+from pixelcnn.data.held_out import SplitKeys
+from pixelcnn.data.source import Request, Source, some_of
 from pixelcnn.data.split import Split
 from pixelcnn.errors import UserError
+from pixelcnn.storage import split_keys
 from pixelcnn.storage.records import Description
 
-_USUAL = "usual"  # in place of a split's name
 
-
-def own_images(model: Description, split: str, data_dir: str | None = None) -> Split:
-    """A split exactly as the model's run had it, or with a warning that it has changed."""
+def own_images(model: Description, split: str, data_dir: str | None = None, count: Any = AS_TRAINED) -> Split:
+    """A split exactly as the model's run had it. `count` is `eval_examples`: by default, as in the run."""
     settings, facts = model.settings.replace(data_dir=data_dir or model.settings.data_dir), model.record["data"]
+    version, keys, names = version_of(facts), model.read_keys(), tuple[str, ...]()
     try:
-        data = Dataset.as_recorded(settings, facts)
+        if version >= 4 and keys and split == "test" and not model.classes:  # whatever has become of the other images
+            train, _, test = given_splits(outright.open_splits(settings, version, facts["dropped_bits"]), settings)
+            images = (test or train).among(keys.test).with_channels(model.image_shape[2])
+            is_same = bool(images) and images.hash == facts["test_hash"]
+        else:
+            data = Dataset.open(settings, facts, keys)
+            images, names = getattr(data, split), data.classes
+            # Hashing the training images too is needed only where they, or the labels, bear on the score.
+            key, found = ("test_hash", data.test.hash) if split == "test" and not model.classes else ("hash", data.hash)
+            is_same = facts.get(key, found) == found
     except UserError as error:
         raise UserError(f"{error} (this is the model's own data; --dataset names other data)") from error
-    images = _of_trained_classes(data.test, data.train) if split == _USUAL else getattr(data, split)
+    if not is_same:
+        raise UserError(
+            f"{' or '.join(settings.datasets().values())} has changed since the model was trained, and no longer gives "
+            f"the run's {split} split: restore it, or use --dataset to score what is there now"
+        )
     if images is None:
         raise UserError("this model was trained with no validation split")
-    # Hashing the training images too is needed only where they, or the labels, bear on the score.
-    key, found = (
-        ("test_hash", data.test.hash) if split in ("test", _USUAL) and not model.classes else ("hash", data.hash)
-    )
-    changed = facts.get(key, found) != found
-    if changed:
-        names = " or ".join(settings.datasets().values())
-        console.warn(f"{names} has changed since the model was trained, so this is not the run's score")
-    # Release 1.0 did not count the overlap. Counting it now is quick for arrays, but would decode a whole folder.
-    warn_of_overlap(data.facts if (changed or "test_in_train" not in facts) and images.names is None else facts)
-    return _labelled(model, images, data.classes)
+    if count == AS_TRAINED:
+        count = settings.eval_examples if split == "test" else None
+    images = subset(images, count, version)
+    if version < 4 and split != "train" and (facts.get(f"{split}_in_train", 1) or model.is_chosen):
+        images = _unseen(images, data.keys, model.is_chosen and split == "test", f"its {split} split")
+    return _labelled(model, images, names)
 
 
 def other_images(
-    model: Description, dataset: str, split: str, data_dir: str | None, image_size: Any = AS_TRAINED, vet: Any = None
+    model: Description,
+    dataset: str,
+    split: str = "test",
+    data_dir: str | None = None,
+    image_size: Any = AS_TRAINED,
+    count: Any = None,
 ) -> Split:
-    """A split of any data set, or all of one that has no splits."""
+    """A split of any data set, less the images that the model has seen. Data with no splits is divided as in the run.
+
+    By `count=AS_TRAINED`, the run's own test images are as many as it scored.
+    """
+    source = _open(model, dataset, data_dir, image_size)
+    images, is_whole = getattr(source, split), Request.of(dataset).whole
+    if split == "train" and not source.test and not is_whole:
+        images = images.among(_keys(model, source, dataset).train) or images
+    elif split == "validation" and not images:
+        if not (images := source.train.among(_keys(model, source, dataset).validation)):
+            raise UserError(f"{dataset} has no validation split apart from its test split")
+    elif split != "train":
+        images = _held_out(model, source, dataset, images, model.is_chosen and split == "test")
+    if count == AS_TRAINED:
+        is_own = len(images) < len(source.train) and not source.test and split == "test"
+        images = subset(images, model.settings.eval_examples if is_own else None, version_of(model.record["data"]))
+    else:
+        images = subset(images, count)
+    return _for(model, images, source, dataset, image_size)
+
+
+def first_images(
+    model: Description, dataset: str, data_dir: str | None, image_size: Any, vet: Callable[[Source], object]
+) -> Split:
+    """To be completed, which claims nothing of whether the model has seen them."""
+    source = _open(model, dataset, data_dir, image_size, vet=vet)
+    return _for(model, source.test or source.train, source, dataset, image_size)
+
+
+def images_to_judge(model: Description, dataset: str, data_dir: str | None, image_size: Any, *, usual: bool) -> Split:
+    """For `detect`: a test split, unseen and with no labels. Resizing keeps all of each picture.
+
+    With `usual`, there is no image of a class that the training split lacks: such classes hold the odd ones.
+    """
+    source = _open(model, dataset, data_dir, image_size, crops=False)
+    images = _usual(model, source, dataset) if usual else source.test
+    images = _held_out(model, source, dataset, images, model.is_chosen)
+    return dataclasses.replace(images, labels=None).with_channels(model.image_shape[2])
+
+
+def _open(model: Description, dataset: str, data_dir: str | None, image_size: Any, **how: Any) -> Source:
     size = model.settings.image_size if image_size == AS_TRAINED else image_size
     n_bits, data_dir = model.settings.n_bits, data_dir or model.settings.data_dir
-    dropped = depth.recorded_bits(n_bits, model.record["data"])
-    source = open_source(dataset, data_dir, size, n_bits=n_bits, dropped_bits=dropped, vet=vet)
-    images = _usual(model, source) if split == _USUAL else getattr(source, split)
-    if images is None and split == "validation":
-        raise UserError(f"{dataset} has no validation split apart from its test split")
-    if images is None:
-        images = source.train
-        console.say(f"{dataset} has no separate test split, so all {len(images):,} of its images are used.")
+    return open_source(dataset, data_dir, size, n_bits=n_bits, dropped_bits=model.dropped_bits, **how)
+
+
+def _for(model: Description, images: Split, source: Source, dataset: str, image_size: Any) -> Split:
     if image_size != AS_TRAINED:
-        require_size(images, size, dataset)
+        require_size(images, image_size, dataset)
     return _labelled(model, images, source.classes).with_channels(model.image_shape[2])
 
 
-def unseen_images(model: Description, dataset: str, data_dir: str | None, usual: bool = False) -> Split:
-    """The test split of any data set. The model's own data may have none, and is known under any name by its pixels.
-
-    With `usual`, there is no image of a class that the training split lacks: such classes hold the faulty parts.
-    """
-    split = _USUAL if usual else "test"
-    notice, facts = f"The model was trained on {dataset}, so only the run's test images are used.", model.record["data"]
-    if model.settings.dataset == str(files.absolute(dataset)):
-        console.say(notice)
-        return own_images(model, split, data_dir)
-    images = other_images(model, dataset, split, data_dir)
-    total = facts.get("train_examples", 0) + model.settings.validation_examples + facts.get("test_examples", 0)
-    if len(images) == total:
-        _, held_out = hold_out_test(images)
-        if held_out.hash == facts.get("test_hash"):
-            console.say(notice)
-            return held_out
-    return images
+def _keys(model: Description, source: Source, dataset: str) -> SplitKeys:
+    return split_keys.of(model, dataset, sum(map(len, source.splits.values())))
 
 
-def _usual(model: Description, source: Source) -> Split | None:
+def _held_out(model: Description, source: Source, dataset: str, images: Split | None, is_chosen: bool) -> Split:
+    """Of those images, or else of all that the data has."""
+    if Request.of(dataset).whole:
+        return source.train
+    if images is None:
+        source.require_no_split_list(dataset)
+    return _unseen(images or source.train, _keys(model, source, dataset), is_chosen, dataset)
+
+
+def _unseen(images: Split, keys: SplitKeys, is_chosen: bool, name: str) -> Split:
+    """The validation images go too, if they chose the weights, or if they come among the training images."""
+    if not len(keys.train):
+        return images
+    images = images.with_keys()
+    rest = images.without(keys.train)
+    if is_chosen or len(rest) < len(images):
+        rest = rest.without(keys.validation) or rest[: 0 if is_chosen else None]
+    if not rest:
+        raise UserError(
+            f"the model was trained{' or chosen' * is_chosen} on every image of {name}, so none is unseen: "
+            "to use them anyway, end the data set's name with ::whole, or give --split"
+        )
+    if len(rest) < len(images):
+        console.say(
+            f"Left out of {name}: {len(images) - len(rest):,} images that the model was trained or validated on."
+        )
+    return rest
+
+
+def _usual(model: Description, source: Source, dataset: str) -> Split | None:
     if not source.test:
         return None
     # Test pictures in folders of their kinds get no labels, if the training pictures have no such folders.
     is_sorted = source.test.labels is None and _folders(source.test) > _folders(source.train)
     if not (is_sorted or _new_classes(source.test, source.train).any()):
         return source.test
-    if source.test.hash == model.record["data"].get("test_hash"):  # the model has seen the training split
+    if not source.train.without(_keys(model, source, dataset).used):
         return _of_trained_classes(source.test, source.train)
     console.say("The test split has classes that the training split lacks, so the training split is taken as usual.")
     return source.train

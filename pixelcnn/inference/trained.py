@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import numbers
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +17,7 @@ from pixelcnn.data import depth
 from pixelcnn.data.split import Images, Split, as_labels
 from pixelcnn.errors import UserError
 from pixelcnn.inference import masks, sampling, scoring, selection, tiles
+from pixelcnn.model.distribution import one_or_nan
 from pixelcnn.parallel import devices
 from pixelcnn.storage.records import SavedModel
 
@@ -39,7 +39,7 @@ class TrainedModel:
     def __init__(self, saved: SavedModel, source: object, precision: str | None = None) -> None:
         [self.weights] = saved.weights
         self.step, self.image_shape, self.classes = saved.step, saved.image_shape, saved.classes
-        self.n_bits, self._dropped_bits = saved.settings.n_bits, saved.record["data"].get("dropped_bits", 0)
+        self.n_bits = saved.settings.n_bits
         self.precision = canonical_precision(precision or saved.settings.precision)
         self.network = saved.network(self.precision)
         self.params, self._saved = saved.params(source), saved
@@ -83,24 +83,23 @@ class TrainedModel:
         """Each image's log-probability in nats, as a jax function: `jit`, `vmap` and `grad` work.
 
         Images are (N,H,W,C) or one (H,W,C), on the scale of the levels. They may be floats between the levels.
+        Images or labels that cannot be right are an error, or under `jit` give NaN.
         """
         channels = self.image_shape[2]
-        if isinstance(images, np.ndarray) and images.dtype.kind in "iu" and images.max(initial=0) >> self.n_bits:
-            raise UserError(f"this model's levels are 0 to {2**self.n_bits - 1}, and the images reach {images.max()}")
-        x = jnp.asarray(images, jnp.float32)
+        x = jnp.asarray(images)
         x = x[..., None] if x.ndim == 3 and channels == 1 and x.shape[-1] not in (1, 3) else x
         if x.ndim not in (3, 4) or x.shape[-1] not in (1, channels) or not x.size:
             raise UserError(f"images must be (N,H,W,{channels}) or (H,W,{channels}), not {x.shape}")
         self._require_labels(labels)
-        if self.n_bits > 1 and _looks_scaled(images):
-            message = f"these images lie within 1 of 0, and log_prob takes levels, from 0 to {2**self.n_bits - 1}"
-            warnings.warn(message, stacklevel=2)
         batch = jnp.broadcast_to(x, (*x.shape[:-1], channels)).reshape(-1, *x.shape[-3:-1], channels)
         if labels is not None:
             if not isinstance(labels, jax.core.Tracer):
                 labels = self._checked_labels(labels, len(batch))
             labels = jnp.broadcast_to(jnp.asarray(labels), len(batch))
-        return scoring.log_prob(self.network, self._uncommitted, batch, labels).reshape(x.shape[:-3])
+        why = f"log_prob takes levels, from 0 to {2**self.n_bits - 1}, and these images are on another scale"
+        factor = one_or_nan(_are_levels(batch, 2**self.n_bits), why)
+        nats = scoring.log_prob(self.network, self._uncommitted, batch.astype(jnp.float32), labels)
+        return (factor * nats).reshape(x.shape[:-3])
 
     def sample(
         self,
@@ -181,10 +180,13 @@ class TrainedModel:
         if isinstance(images, list | tuple) and len({np.shape(image) for image in images}) > 1:
             each = [Split.of(np.asarray(x)[None], source=f"image {i}", deep=True) for i, x in enumerate(images)]
             each = [one.with_channels(self.image_shape[2]) for one in each]
-            split = Split.of_any_sizes([one.images()[0].astype(np.uint16) for one in each])
+            grey = np.array([one.grey is not None for one in each])
+            split = Split.of_any_sizes(
+                [one.images()[0].astype(np.uint16) for one in each], grey=grey if grey.any() else None
+            )
         else:
             split = Split.of(images, source="images", deep=True)
-        return self._fit(depth.as_levels(split, self.n_bits, self._dropped_bits), labels)
+        return self._fit(depth.as_levels(split, self.n_bits), labels)
 
     def _fit(self, split: Split, labels: Any) -> Split:
         """The split with the channels and labels that the network takes."""
@@ -214,12 +216,13 @@ class TrainedModel:
         return self._sampler.sample(given, options, sampler, _checked(batch_size))
 
 
-def _looks_scaled(images: Any) -> bool:
-    """As if to [0, 1] or to [-1, 1]. Black does not count, and nor does what is being traced."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(images)):
-        return False
-    images = np.asarray(images)
-    return images.dtype.kind not in "iub" and 0 < np.abs(images).max() <= 1
+@functools.partial(jax.jit, static_argnums=1)
+def _are_levels(images: jax.Array, levels: int) -> jax.Array:
+    """For each image. Floats may stray by half of the range, as noise does, but not all be fractions near 0."""
+    x, each = images.astype(jnp.float32), (1, 2, 3)
+    slack = levels / 2 if jnp.issubdtype(images.dtype, jnp.floating) else 0
+    is_scaled = (abs(x) <= min(levels / 32, 8)).all(each) & (x != jnp.round(x)).any(each)
+    return ((x >= -slack) & (x <= levels - 1 + slack)).all(each) & ~is_scaled
 
 
 def _finite(bits: np.ndarray) -> np.ndarray:

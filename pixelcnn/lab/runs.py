@@ -14,7 +14,7 @@ from etils import epath
 
 from pixelcnn import config, files
 from pixelcnn.config import Settings
-from pixelcnn.data import cifar
+from pixelcnn.data import cifar, released
 from pixelcnn.errors import UserError
 from pixelcnn.storage import metrics, records
 from pixelcnn.storage.run_directory import RunDirectory
@@ -75,6 +75,7 @@ class Run:
         points = {key: array.array("d") for key in ("test_bpd", "test_examples", "train_bpd", metric)}
         seconds, start = 0.0, records.start_of(record).step
         timed_to, last_step, skipped, gave_up_at, evaluation = start, start, 0, -1, None
+        validated: list[metrics.Line] = []
         for line in metrics.scan(directory.metrics_file):
             for key in points.keys() & line.keys():
                 points[key].extend((line["step"], math.nan if line[key] is None else line[key]))
@@ -83,12 +84,19 @@ class Run:
             last_step, skipped = max(last_step, line["step"]), max(skipped, line.get("skipped_steps", 0))
             gave_up_at = line["step"] if line.get("diverged") else gave_up_at
             evaluation = line if "test_bpd" in line and line["step"] else evaluation
+            validated += [line] if settings.patience is not None and "validation_bpd" in line else []
+
+        planned = settings.num_steps or record.get("steps", math.inf)
+        has_ended = metrics.has_stalled(validated, settings.patience) or (evaluation and evaluation["step"] >= planned)
+        if has_ended and (ranked := metrics.best_steps(validated)):  # its result is that of the weights it hands over
+            evaluation = next(line for line in validated if line["step"] == ranked[0])
+            for key in points.keys() & evaluation.keys():
+                points[key].extend((planned, math.nan if evaluation[key] is None else evaluation[key]))
 
         if gave_up_at == last_step or (evaluation and metrics.has_diverged(evaluation["test_bpd"])):
             status = "diverged"
         else:
-            planned = settings.num_steps or record.get("steps", math.inf)
-            status = "finished" if evaluation and evaluation["step"] >= planned else "unfinished"
+            status = "finished" if has_ended else "unfinished"
         curves = {key: Curve.of(values) for key, values in points.items()}
         return cls(
             name,
@@ -117,10 +125,15 @@ class Run:
 
     @functools.cached_property
     def test_data(self) -> tuple[str, int | None, int]:
-        """What its test scores are of: a hash, how many images from the start, and how many bits of each colour."""
+        """What its test scores are of: a name, how many of its images, and how many bits of each colour."""
         data, counted = self.record["data"], self.curves["test_examples"].last
         planned = min(filter(None, (self.settings.eval_examples, data.get("test_examples"))), default=None)
-        return data["test_hash"], planned if counted is None else int(counted), self.settings.n_bits
+        count, name = planned if counted is None else int(counted), data["test_hash"]
+        # Release 1.2 took the first images, and counted three values for a grey pixel.
+        is_spread = count != data.get("test_examples") and name != cifar.TEST_HASH
+        if data.get("reader_version", 1) >= 4 and (is_spread or data.get("grey_test_examples")):
+            name += " as from reader 4"
+        return name, count, self.settings.n_bits
 
     def scored_data(self, metric: str) -> object:
         """Two runs' values of a metric can be compared only if this is the same."""
@@ -131,6 +144,8 @@ class Run:
         curve, counts = self.curves[metric], self.curves["test_examples"]
         if not metric.startswith("test_"):
             return curve
+        if self.record["data"].get("merged_test"):
+            return Curve.of()
         return curve.where(~np.isin(curve.steps, counts.steps[counts.values != self.test_data[1]]))
 
     @property
@@ -180,8 +195,20 @@ def find(paths: Iterable[str], metric: str) -> tuple[list[Run], list[str]]:
     if not runs:
         raise refusals[0]
     notes = [f"{name} never began training: see its train.log." for name in unstarted]
+    notes += [*filter(None, map(_note_on_leaks, runs))]
     notes += [f"A run is left out, since {refusal}." for refusal in refusals]
     return runs, notes
+
+
+def _note_on_leaks(run: Run) -> str | None:
+    """Only older releases' runs have any. One that has not been resumed since does not know of a merged test split."""
+    facts = run.record["data"]
+    if facts.get("merged_test") or released.merged_test_images(run.settings.dataset, facts.get("reader_version", 1)):
+        facts["merged_test"] = True
+        return f"{run.name} has no test score: the release that began it took its test images for training images."
+    if leaked := facts.get("test_in_train"):
+        return f"In {run.name}, {leaked:,} test images are also training images."
+    return None
 
 
 def _read_or_refusal(directory: RunDirectory, name: str, metric: str) -> Run | UserError:

@@ -11,6 +11,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int, Key, UInt, UInt32
 
+from pixelcnn.errors import UserError
+
 
 class Distribution(abc.ABC):
     """A distribution over one pixel's colours, each from 0 to `levels - 1`.
@@ -52,9 +54,20 @@ class Distribution(abc.ABC):
     ) -> UInt[Array, "*pixels channels"]:
         """Turns uniform noise in (0, 1) into pixels that follow `log_prob` exactly, at temperature 1."""
 
+    def marked(self, outputs: Array, channels: int) -> Array:
+        """The outputs as a network returns them. `log_prob` and `draw` take them so, or without the mark."""
+        return outputs
+
     def pixel_bits(self, outputs: Array, pixels: Array) -> Float[Array, "*pixels"]:
         """Each pixel's cost in bits for each of its colours. Its mean over an image is the loss."""
         return to_bits(self.log_prob(outputs, pixels), pixels.shape[-1])
+
+
+def one_or_nan(is_right: Array, why_not: str) -> Array:
+    """A factor that spoils what follows from a wrong input, where jax is tracing it. Elsewhere that is an error."""
+    if not isinstance(is_right, jax.core.Tracer) and not is_right.all():
+        raise UserError(why_not)
+    return jnp.where(is_right, jnp.float32(1), jnp.float32(jnp.nan))
 
 
 def to_bits(nats: Array, channels: int) -> Array:

@@ -3,6 +3,9 @@
 With K components, a pixel's parameters are K logits and then, for each colour, K means, K scales
 and (for three colours) K couplings. The three couplings shift green by red, blue by red, and blue
 by green.
+
+`log_likelihood` gets an array and no network. So that it cannot take other outputs for the paper's, those end in a
+mark: a zero that gives them a width which the paper's never have.
 """
 
 import dataclasses
@@ -17,8 +20,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from pixelcnn import config
+from pixelcnn.errors import UserError
 from pixelcnn.model import variants
-from pixelcnn.model.distribution import Distribution, categorical, scale
+from pixelcnn.model.distribution import Distribution, categorical, one_or_nan, scale
 
 _GROUPS = {1: 3, 3: 10}  # of K outputs, by the number of colours
 
@@ -56,6 +60,10 @@ class LogisticMixture(Distribution):
     def width(self, channels: int) -> int:
         return self.components * _GROUPS[channels]
 
+    def marked(self, outputs: Array, channels: int) -> Array:
+        is_the_papers = self == LogisticMixture.of(self.components, "paper", "direct", 8)
+        return outputs if is_the_papers else unlike_the_papers(outputs, channels)
+
     def log_prob(self, outputs: Array, pixels: Array) -> Array:
         colours = jnp.split(pixels, pixels.shape[-1], axis=-1)
         mixture = self._parameters(outputs, len(colours))
@@ -79,12 +87,17 @@ class LogisticMixture(Distribution):
         return jnp.concatenate(colours, axis=-1)
 
     def _parameters(self, outputs: Array, channels: int) -> _Parameters:
-        logits, *parts = jnp.split(outputs, _GROUPS[channels], axis=-1)
+        logits, *parts = jnp.split(outputs[..., : self.width(channels)], _GROUPS[channels], axis=-1)
         sharpness, couplings = [*map(self.log_sharpness, parts[1::3])], [*map(self.coupling, parts[2::3])]
         return _Parameters(logits, parts[0::3], sharpness, couplings)
 
     def _scaled(self, colours: Sequence[Array]) -> list[Array]:
         return [scale(colour, self.levels) for colour in colours]
+
+
+def unlike_the_papers(outputs: Array, channels: int) -> Array:
+    is_like = outputs.shape[-1] % _GROUPS[channels] == 0
+    return jnp.concatenate([outputs, jnp.zeros_like(outputs[..., :1])], axis=-1) if is_like else outputs
 
 
 def log_bin(pixel: Array, offset: Array, half_bin: float, log_sharpness: Array, levels: int) -> Array:
@@ -121,8 +134,15 @@ def log_likelihood(
         raise TypeError(f"images must be integers from 0 to {2**n_bits - 1}, not {images.dtype}")
     if images.shape[-1] not in _GROUPS:
         raise ValueError(f"images must have 1 or 3 channels, not {images.shape[-1]}")
-    components = outputs.shape[-1] // _GROUPS[images.shape[-1]]
-    return LogisticMixture.of(components, variant, prediction, n_bits).log_prob(outputs, images)
+    components, mark = divmod(outputs.shape[-1], _GROUPS[images.shape[-1]])
+    mixture = LogisticMixture.of(components, variant, prediction, n_bits)
+    if mark > int(mixture != LogisticMixture.of(components, "paper", "direct", 8)):
+        raise UserError(
+            f"these are not the outputs of a PixelCNN with variant={variant}, prediction={prediction} and "
+            f"n_bits={n_bits}: give its own, or use network.output_distribution.log_prob(outputs, images)"
+        )
+    is_level = ((images >= 0) & (images.astype(jnp.int32) < mixture.levels)).all(axis=-1)
+    return mixture.log_prob(outputs, images) * one_or_nan(is_level, f"images must be from 0 to {mixture.levels - 1}")
 
 
 def bits_per_dim(

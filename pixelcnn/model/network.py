@@ -15,7 +15,7 @@ from jaxtyping import Float, Int, Key
 from pixelcnn import config, registry
 from pixelcnn.errors import UserError
 from pixelcnn.model import cost
-from pixelcnn.model.distribution import Distribution, to_bits
+from pixelcnn.model.distribution import Distribution, one_or_nan, to_bits
 from pixelcnn.model.precision import Policy
 
 Params = dict[str, Any]
@@ -105,7 +105,8 @@ class Network(nn.Module):
             raise ValueError(f"images must have 1 or 3 channels, not {images.shape[-1]}")
         if train and dropout_keys is None and self.dropout_rate:
             dropout_keys = jax.random.split(self.make_rng("dropout"), len(images))
-        return self.run(images, Given(self.one_hot(labels), dropout_keys if train else None, widths))
+        outputs = self.run(images, Given(self.one_hot(labels), dropout_keys if train else None, widths))
+        return self.output_distribution.marked(outputs, images.shape[-1])
 
     def run(self, images: Array, given: Given) -> Array:
         raise NotImplementedError
@@ -123,7 +124,11 @@ class Network(nn.Module):
     def one_hot(self, labels: ArrayLike | None) -> Array | None:
         if (labels is None) != (self.n_classes == 0):
             raise ValueError("labels go with a class-conditional model (n_classes > 0), and only with one")
-        return None if labels is None else jax.nn.one_hot(labels, self.n_classes, dtype=jnp.float32)
+        if labels is None:
+            return None
+        rows = jnp.asarray(labels)[..., None] == jnp.arange(self.n_classes, dtype=jnp.int32)
+        why = f"labels must be whole numbers from 0 to {self.n_classes - 1}"
+        return rows + (one_or_nan(rows.any(-1, keepdims=True), why) - 1)  # XLA would make a product a selection
 
     @property
     def output_distribution(self) -> Distribution:

@@ -3,7 +3,7 @@
 import io
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Required, TypedDict
 
 import msgspec
@@ -42,7 +42,13 @@ def has_diverged(score: float | None) -> bool:
 def best_steps(lines: Iterable[Line]) -> list[int]:
     """The steps that have a validation score, best first. The test score never chooses anything."""
     scored = sorted((line["validation_bpd"], line["step"]) for line in lines if line.get("validation_bpd") is not None)
-    return [step for _, step in scored if step]  # a fine-tune's score at step 0 has no checkpoint
+    return [step for _, step in scored]
+
+
+def has_stalled(lines: Sequence[Line], patience: int | None) -> bool:
+    """Whether that many evaluations have followed the best one."""
+    best = next(iter(best_steps(lines)), math.inf)
+    return 0 < (patience or 0) <= sum("validation_bpd" in line and line["step"] > best for line in lines)
 
 
 def scan(path: epath.Path) -> Iterator[Line]:

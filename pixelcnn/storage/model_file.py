@@ -30,6 +30,8 @@ def write(path: files.PathLike, model: SavedModel, half: bool = False) -> None:
         if half and (largest := np.abs(array).max(initial=0)) > np.finfo(np.float16).max:
             raise UserError(f"{name} reaches {largest:.3g}, which float16 cannot hold: export it without --half")
         tensors[name] = array.astype(np.float16 if half else array.dtype, order="C")
+    if keys := model.read_keys():
+        tensors |= {f"splits/{name}": array for name, array in keys._asdict().items()}
     values = (_for_sharing(model.settings).to_dict(), model.record, model.step)
     metadata = {key: json.dumps(value) for key, value in zip(_DESCRIPTION, values, strict=True)}
     metadata["checksum"] = _checksum(tensors, metadata)
@@ -64,7 +66,8 @@ def read(path: epath.Path) -> SavedModel:
         weights.setdefault(kind, {})[name] = array.astype(np.float32) if array.dtype == np.float16 else array
     if not metadata["step"].isdecimal():
         raise UserError(f"{path} is damaged: its step is not a whole number")
-    model = SavedModel(description.settings, description.record, int(metadata["step"]), weights)
+    keys = records.checked_keys(weights.pop("splits"), path) if "splits" in weights else None
+    model = SavedModel(description.settings, description.record, int(metadata["step"]), weights, read_keys=lambda: keys)
     if metadata.get("checksum") != _checksum(tensors, metadata):
         for kind in weights:  # an edited file fails its checksum too, and the edit is the better clue
             model.params(f"{path} (whose checksum does not match)", kind)
@@ -82,7 +85,7 @@ def describe(path: epath.Path) -> Description:
         return str(next((place for place in places if Request.of(str(place)).path.exists()), dataset))
 
     settings = description.settings.replace(**{name: found(x) for name, x in description.settings.datasets().items()})
-    return dataclasses.replace(description, settings=settings)
+    return dataclasses.replace(description, settings=settings, read_keys=lambda: read(path).read_keys())
 
 
 def _metadata(path: epath.Path) -> dict[str, str]:

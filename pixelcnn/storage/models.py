@@ -34,16 +34,23 @@ def _is_name(model: files.PathLike) -> bool:
 
 def continues_from(run: RunDirectory, parent: str) -> bool:
     """Whether the run is a fine-tune of that model which no longer needs it. The model may move on, or go."""
-    return run.exists() and bool(run.saved_steps()) and run.settings().init_from == lasting_name(parent)
+    return run.exists() and any(run.saved_steps()) and run.settings().init_from == lasting_name(parent)
 
 
-def describe(path: files.PathLike) -> Description:
+def describe(path: files.PathLike, step: int | str | None = None) -> Description:
     """Without the weights, and without importing jax, so that a bad request is refused at once."""
     location = _run_or_file(path)
-    if isinstance(location, RunDirectory):
-        record = location.record()  # first, since a newer format may have settings that are unknown here
-        return Description(location.settings(), record)
-    return model_file.describe(location)
+    return _describe_run(location, step) if isinstance(location, RunDirectory) else model_file.describe(location)
+
+
+def _describe_run(run: RunDirectory, step: int | str | None) -> Description:
+    """A run with `patience` hands over its best weights, and any other its last."""
+    record, settings = run.record(), run.settings()  # in that order, since a newer format may have unknown settings
+    if step == BEST or (
+        step is None and settings.patience is not None and metrics.best_steps(metrics.scan(run.metrics_file))
+    ):
+        record |= {"chosen_by_validation": True}
+    return Description(settings, record, read_keys=run.read_keys)
 
 
 def open_model(path: files.PathLike, weights: str | None = None, step: int | str | None = None) -> SavedModel:
@@ -54,9 +61,7 @@ def open_model(path: files.PathLike, weights: str | None = None, step: int | str
         raise UserError(f"step must be a number or {BEST!r}, not {step!r}")
     location = _run_or_file(path)
     if isinstance(location, RunDirectory):
-        return _finite(
-            _open_run(location, weights or "ema", _best_step(location) if isinstance(step, str) else step), path
-        )
+        return _finite(_open_run(location, weights or "ema", step), path)
     if step == BEST:
         raise UserError(f"step={BEST} chooses among a run's checkpoints, and {path} is a model file")
     model = model_file.read(location)
@@ -82,16 +87,18 @@ def _best_step(run: RunDirectory) -> int:
             "train with a validation split, or with --validation_examples=N"
         )
     step = next((step for step in ranked if step in held), ranked[0])
-    if step != ranked[0]:
+    if step not in (ranked[0], next(filter(None, ranked), 0)):  # older fine-tunes did not save step 0
         console.warn(f"the best step is {ranked[0]:,}, and its checkpoint is gone; using step {step:,}")
     return step
 
 
-def _open_run(run: RunDirectory, weights: str, step: int | None) -> SavedModel:
+def _open_run(run: RunDirectory, weights: str, step: int | str | None) -> SavedModel:
     from pixelcnn.storage import checkpoints  # Orbax is slow to import, and a model file does not need it
 
-    record, settings, held = run.record(), run.settings(), run.saved_steps()
-    if not held:
+    about = _describe_run(run, step)
+    if about.is_chosen or isinstance(step, str):
+        step = _best_step(run)
+    if not run.saved_steps():
         raise UserError(f"{run} has no checkpoint yet")
     if step is None:
         step, content, damage = checkpoints.read_newest(run, [weights])
@@ -102,7 +109,7 @@ def _open_run(run: RunDirectory, weights: str, step: int | None) -> SavedModel:
     else:
         require_step(run, step)
         content = checkpoints.read(run, step, [weights])
-    return SavedModel(settings, record, step, content)
+    return SavedModel(about.settings, about.record, step, content, read_keys=run.read_keys)
 
 
 def require_step(run: RunDirectory, step: int) -> None:

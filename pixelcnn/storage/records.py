@@ -2,12 +2,14 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired, Required, TypedDict
 
 import msgspec
 
 from pixelcnn import registry
 from pixelcnn.config import MAX_IMAGE_SIDE, Settings
+from pixelcnn.data.held_out import SplitKeys
 from pixelcnn.data.order import BEGINNING, Position
 from pixelcnn.errors import UserError
 from pixelcnn.storage import trees
@@ -28,11 +30,13 @@ class _Data(TypedDict, total=False):
     train_examples: _Count
     validation_examples: _Count
     test_examples: _Count
+    grey_test_examples: _Count
+    merged_test: bool
     test_in_train: _Count
     validation_in_train: _Count
     image_shape: tuple[_Side, _Side, Literal[1, 3]]
     classes: list[str]
-    reader_version: Literal[1, 2, 3]
+    reader_version: Literal[1, 2, 3, 4]
     dropped_bits: Annotated[int, msgspec.Meta(ge=0, le=15)]
 
 
@@ -91,6 +95,12 @@ def checked(record: Any, source: object, data_keys: tuple[str, ...]) -> Record:
     return record
 
 
+def checked_keys(arrays: trees.Flat, source: object) -> SplitKeys:
+    if arrays.keys() != {*SplitKeys._fields} or any(x.dtype != "uint64" or x.ndim != 1 for x in arrays.values()):
+        raise UserError(f"{source} is damaged: it has no valid record of the splits")
+    return SplitKeys(**arrays)
+
+
 def start_of(record: Record) -> Position:
     """Where the run's own steps began."""
     if not record.get("branches"):
@@ -114,10 +124,22 @@ class Description:
     Attributes:
         settings: those that it was trained with, as far as they are known.
         record: its provenance. It always has "data", with "image_shape" and "classes".
+        read_keys: reads the record of its splits, if it has one. `split_keys.of` also serves models that have none.
     """
 
     settings: Settings
     record: Record
+    read_keys: Callable[[], SplitKeys | None] = dataclasses.field(default=lambda: None, kw_only=True)
+
+    @property
+    def is_chosen(self) -> bool:
+        """Whether the validation score chose these weights among the run's."""
+        return bool(self.record.get("chosen_by_validation"))
+
+    @property
+    def dropped_bits(self) -> int:
+        """The low bits that its training data lost, and that every file it gets loses. With no record, that had 8."""
+        return self.record["data"].get("dropped_bits", max(0, 8 - self.settings.n_bits))
 
     @property
     def image_shape(self) -> tuple[int, int, int]:

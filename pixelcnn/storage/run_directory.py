@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import filelock
+import safetensors.numpy
 
 from pixelcnn import files
 from pixelcnn.config import PATHS, RULES, Settings
-from pixelcnn.errors import UserError, require_format
+from pixelcnn.data.held_out import SplitKeys
+from pixelcnn.errors import UserError, brief, require_format
 from pixelcnn.storage import records
 
 FORMAT_VERSION = 1
@@ -21,7 +23,7 @@ _SECONDS_FOR_A_LOOK = 0.5  # a job waits this long for the lock, since `in_use` 
 _STEP = r"(0|[1-9][0-9]*)"
 _ARRAYS = r"data-[0-9a-f]{16}\.npz"
 _OWN_FILE = re.compile(
-    r"config\.json|run\.json|metrics\.jsonl|heartbeat\.json|train\.log|training_images\.png|\.lock|events\.out\.tfevents\..*"
+    r"config\.json|run\.json|splits\.safetensors|metrics\.jsonl|heartbeat\.json|train\.log|training_images\.png|\.lock|events\.out\.tfevents\..*"
     rf"|{_ARRAYS}|(checkpoints|damaged|plugins)(/.*)?|samples(/{_STEP}\.png)?"
 )
 
@@ -48,6 +50,7 @@ class RunDirectory:
         self.path = files.absolute(path)
         self.config_file = self.path / "config.json"
         self.record_file = self.path / "run.json"
+        self.keys_file = self.path / "splits.safetensors"
         self.metrics_file = self.path / "metrics.jsonl"
         self.heartbeat_file = self.path / "heartbeat.json"
         self.log_file = self.path / "train.log"  # a sweep keeps the run's output here
@@ -75,6 +78,17 @@ class RunDirectory:
         is_kept = re.fullmatch(_ARRAYS, name) and not files.is_remote(self.path) and (self.path / name).exists()
         return settings.replace(dataset=str(self.path / name)) if is_kept else settings
 
+    def read_keys(self) -> SplitKeys | None:
+        try:
+            return records.checked_keys(safetensors.numpy.load(self.keys_file.read_bytes()), self.keys_file)
+        except FileNotFoundError:
+            return None
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{self.keys_file} is damaged: {brief(error)}") from error
+
+    def write_keys(self, keys: SplitKeys) -> None:
+        files.write(self.keys_file, safetensors.numpy.save(keys._asdict()))
+
     def require_unedited(self) -> None:
         """`config.json` must still say what the steps so far were taken with."""
         values = self.settings().defining()
@@ -93,8 +107,8 @@ class RunDirectory:
         return sorted(map(int, self._in_checkpoints(_STEP)), reverse=True)
 
     def has_progress(self) -> bool:
-        """Whether there is a checkpoint or a line of the log to lose. A fine-tune's score at step 0 is no loss."""
-        if self.saved_steps():
+        """Whether there is a checkpoint or a line of the log to lose. A fine-tune's step 0 is no loss."""
+        if any(self.saved_steps()):
             return True
         rows = self.metrics_file.read_bytes().splitlines() if self.metrics_file.exists() else []
         return any(not row.startswith(b'{"step": 0,') for row in rows)

@@ -41,6 +41,8 @@ def evaluate(job: Job, recorder: Recorder, stop: StopRequest, step: int, state: 
     """Logs the step's scores, unless the log already has them."""
     last, line = step == job.total_steps, recorder.evaluation_at(step)
     if line is None:
+        if not step and job.data.validation:  # the parent's weights may stay the best
+            recorder.save_start(state)
         recorder.wait_for_save()
         try:
             line = scores(job, stop, step, state)
@@ -72,7 +74,7 @@ def draw_grid(job: Job, state: TrainState) -> Images:
 
 
 def scores(job: Job, stop: StopRequest, step: int, state: TrainState) -> Line:
-    network, test = job.network, job.data.test[: job.settings.eval_examples]
+    network, test = job.network, job.test_images
     params = _attempt(stop, lambda: devices.share(state.weights("ema")))
     line = {"step": step, "test_bpd": _score(network, params, test, stop), "test_examples": len(test)}
     if job.data.validation:

@@ -26,9 +26,11 @@ def train(
 ) -> RunDirectory:
     given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
     arrays = None if isinstance(given.get("dataset", ""), str) else _named_arrays(given.pop("dataset"))
-    settings = recipe.resolve(config, given, resume)
-    if arrays is not None:
-        settings = settings.replace(dataset=str(_file_for(arrays, settings.workdir or "runs")))
+    with contextlib.nullcontext() if arrays is None else _staged(arrays) as staged:
+        return _train(recipe.resolve(config, given, resume, staged), staged, callback)
+
+
+def _train(settings: Settings, staged: Path | None, callback: Callback | None) -> RunDirectory:
     _require_no_process_settings(settings)
     run = RunDirectory(settings.workdir or settings.default_workdir())
     run.require_run_or_unused()
@@ -44,7 +46,7 @@ def train(
             failures.append(error)
             stop.requested = True
 
-    with stop.listening(), contextlib.nullcontext() if arrays is None else _staged(arrays, settings) as staged:
+    with stop.listening():
         try:
             loop.train(settings, stop, report, staged)
         except Stopped:
@@ -80,22 +82,20 @@ def _named_arrays(dataset: Any) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _file_for(arrays: Mapping[str, np.ndarray], folder: str) -> Path:
-    """Named by its content, so that the same arrays give the same run."""
-    if files.is_remote(folder):
-        raise UserError("arrays are kept in the run directory and must be local: save them, and pass that file's path")
+def _name_for(arrays: Mapping[str, np.ndarray]) -> str:
+    """By their content, so that the same arrays give the same run."""
     digest = hashlib.sha256()
     for name, array in sorted(arrays.items()):
         digest.update(f"{name} {array.dtype} {array.shape}".encode())
         digest.update(array.data)
-    return Path(files.absolute(folder), f"data-{digest.hexdigest()[:16]}.npz")
+    return f"data-{digest.hexdigest()[:16]}.npz"
 
 
 @contextlib.contextmanager
-def _staged(arrays: dict[str, Any], settings: Settings) -> Iterator[Path]:
+def _staged(arrays: dict[str, Any]) -> Iterator[Path]:
     """The arrays' file, outside the run. The job takes a copy once it holds the lock and has accepted them."""
     with tempfile.TemporaryDirectory(prefix="pixelcnn-") as scratch:
-        with files.replacing(path := Path(scratch, Path(settings.dataset).name)) as file, ZipFile(file, "w") as archive:
+        with files.replacing(path := Path(scratch, _name_for(arrays))) as file, ZipFile(file, "w") as archive:
             for name, array in arrays.items():  # np.savez would take some names for its own arguments
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)

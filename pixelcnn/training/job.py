@@ -10,16 +10,17 @@ import numpy as np
 
 from pixelcnn import console, registry
 from pixelcnn.config import ARCHITECTURE, Settings
-from pixelcnn.data import classes, tfds
+from pixelcnn.data import classes, outright, released, tfds
 from pixelcnn.data.augmentation import augment
-from pixelcnn.data.dataset import Dataset, files_of, is_path, warn_of_overlap
+from pixelcnn.data.dataset import Dataset, files_of, is_path, subset, warn_of_overlap
+from pixelcnn.data.opening import READER_VERSION
 from pixelcnn.data.order import Position, epoch_order
 from pixelcnn.data.source import some_of
 from pixelcnn.data.split import Split
 from pixelcnn.errors import UserError
 from pixelcnn.model import cost, precision
 from pixelcnn.model.network import Network, Params, build_network, parameter_count, products
-from pixelcnn.storage import records, trees
+from pixelcnn.storage import records, split_keys, trees
 from pixelcnn.storage.models import continues_from, open_model
 from pixelcnn.storage.run_directory import RunDirectory
 from pixelcnn.training import branch, provenance
@@ -59,7 +60,11 @@ class Job:
         network = build_network(settings, len(data.classes))
         shape = settings.training_shape(data.image_shape)
         layout = Layout.for_these_devices(settings, network, shape, _earlier_microbatch_size(run))
-        return cls(settings, data.in_memory(), network, layout, total_steps, parent, inherited)
+        if settings.patience is not None and not data.validation:
+            raise UserError("patience goes by the validation score: give validation_examples or validation_dataset")
+        if data.reader_version < 4:  # its log counts a grey picture's bits over three channels
+            data = data.map(lambda split: dataclasses.replace(split, grey=None))
+        return cls(settings, data, network, layout, total_steps, parent, inherited)
 
     @property
     def start(self) -> Position:
@@ -74,9 +79,14 @@ class Job:
         return products(self.network, self.training_shape).training_flops
 
     @functools.cached_property
+    def test_images(self) -> Split:
+        """Those that each evaluation scores."""
+        return subset(self.data.test, self.settings.eval_examples, self.data.reader_version)
+
+    @functools.cached_property
     def steps_in_an_evaluation(self) -> float:
         """How many training steps take about as long. Scoring a pixel is a third of the work of training on it."""
-        splits = filter(None, (self.data.test[: self.settings.eval_examples], self.data.validation))
+        splits = filter(None, (self.test_images, self.data.validation))
         pixels = sum(int(split.each_size().prod(axis=1).sum()) for split in splits)
         return pixels / (3 * self.settings.batch_size * self.training_shape[0] * self.training_shape[1])
 
@@ -118,8 +128,9 @@ class Job:
 
     def record(self) -> dict[str, Any]:
         """The content of `run.json`."""
+        is_merged = released.merged_test_images(self.settings.dataset, self.data.reader_version)
         return provenance.environment(self.settings.precision) | {
-            "data": self.data.facts,
+            "data": self.data.facts | ({"merged_test": True} if is_merged else {}),
             "parent": self.parent,
             "branches": self.inherited.get("branches", []),
             "scripts": {x: file for x, name in self.settings.parts().items() if (file := registry.script_of(x, name))},
@@ -190,26 +201,37 @@ def _inherited_record(settings: Settings, run: RunDirectory) -> records.Record:
 def _parent_and_data(
     settings: Settings, run: RunDirectory, record: records.Record
 ) -> tuple[dict[str, Any] | None, Dataset]:
-    """The data takes the channels of the model that is being fine-tuned."""
-    recorded = record.get("data")
-    if settings.branch_from:
-        data = Dataset.as_recorded(settings, record["data"])
-        if data.facts["hash"] != record["data"]["hash"]:
+    """The data takes the channels and the bits of the model that is being fine-tuned."""
+    if record:
+        begun = run if run.exists() and run.has_progress() else RunDirectory(str(settings.branch_from))
+        keys = begun.read_keys() if settings.init_from else None  # any other run's splits follow from its data alone
+        data = Dataset.open(settings, record["data"], keys, in_memory=True)
+        if settings.branch_from and data.facts["hash"] != record["data"]["hash"]:
             names = " or ".join(f"{name} {path}" for name, path in settings.datasets().items())
             raise UserError(f"a branch keeps its parent's data, and {names} holds other images or labels")
-        return record.get("parent"), data
+        if settings.init_from and not (settings.branch_from or continues_from(run, settings.init_from)):
+            return _identity(_open_parent(settings)), data
+        return record.get("parent") if settings.init_from else None, data
     if not settings.init_from:
-        return None, Dataset.open(settings, None, recorded)
-    if record and continues_from(run, settings.init_from):
-        return record.get("parent"), Dataset.as_recorded(settings, record["data"])
-    parent = open_model(settings.init_from, step=settings.parent_step)
+        return None, Dataset.open(settings, in_memory=True)
+    parent = _open_parent(settings)
+    source = outright.open_splits(settings, READER_VERSION, parent.dropped_bits)
+    seen = split_keys.of(parent, settings.dataset, sum(map(len, source.splits.values())))
+    return _identity(parent), Dataset.of(source, settings, parent.image_shape[2], seen, in_memory=True)
+
+
+def _open_parent(settings: Settings) -> records.SavedModel:
+    parent = open_model(str(settings.init_from), step=settings.parent_step)
     for name in ARCHITECTURE:
         if getattr(settings, name) != getattr(parent.settings, name):
             raise UserError(
                 f"{name}={getattr(settings, name)}, but {settings.init_from} has {getattr(parent.settings, name)}"
             )
-    data = Dataset.open(settings, parent.image_shape[2], recorded)
-    return {"step": parent.step, "checksum": trees.checksum(*parent.weights.values())}, data
+    return parent
+
+
+def _identity(parent: records.SavedModel) -> dict[str, Any]:
+    return {"step": parent.step, "checksum": trees.checksum(*parent.weights.values())}
 
 
 def _with_classes(params: Any, old: tuple[str, ...], new: tuple[str, ...]) -> Any:

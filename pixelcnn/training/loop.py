@@ -67,7 +67,9 @@ def train(
         train_step = compiling.result() if compiling else training_step.build(job.update)
         stop.at_once = False
         _leave_if_asked(stop)
-        _loop(job, train_step, state, start, stack.enter_context(Recorder(job, run, start, callback)), clock, stop)
+        recorder = stack.enter_context(Recorder(job, run, start, callback))
+        _loop(job, train_step, state, start, recorder, clock, stop)
+        recorder.name_the_best()
     return run
 
 
@@ -84,6 +86,8 @@ def _loop(
             hooks.evaluate(job, recorder, stop, start, state)
         if start == last and job.due(start).sample:
             hooks.sample(job, recorder, stop, start, state)
+        if recorder.has_stalled():
+            return
 
         if not alone and start < last:  # several hosts compile in their first step
             console.say(_COMPILING)
@@ -117,6 +121,8 @@ def _loop(
                         hooks.evaluate(job, recorder, stop, step, state)
                     if due.sample:
                         hooks.sample(job, recorder, stop, step, state)
+                if due.evaluate and recorder.has_stalled():
+                    return
     except Interrupted:
         recorder.save(step, state)
         raise Stopped(f"Stopped and saved at step {step:,}. The same command resumes.") from None
@@ -129,6 +135,7 @@ def _read(job: Job, recorder: Recorder, clock: Clock, state: TrainState, step: i
     diverged = report.skipped_in_a_row >= job.settings.max_skipped_steps
     if diverged or job.due(step).log:
         line: Line = {"step": step} | {name: float(report.means[name]) for name in ("train_bpd", "grad_norm")}
+        line["train_bpd"] *= job.data.image_shape[2] // int(job.data.train.own_channels.max())  # 3 if all are grey
         line["learning_rate"] = learning_rate(job.settings, step, job.total_steps)
         line["images_per_second"] = job.settings.batch_size * clock.steps_per_second()
         recorder.training(line | {"seconds_left": clock.seconds_left(), "skipped_steps": int(report.skipped)})

@@ -4,12 +4,15 @@ import os
 import runpy
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pixelcnn
 from pixelcnn import config, registry
 from pixelcnn.config import ConfigDict, Settings
 from pixelcnn.errors import UserError, brief
+
+if TYPE_CHECKING:
+    from pixelcnn.storage.run_directory import RunDirectory
 
 Config: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | ConfigDict
 
@@ -43,26 +46,39 @@ def read_config(name: str) -> dict[str, Any]:
         raise UserError(f"config {path}: {brief(error)}") from error
 
 
-def resolve(base: Config | None, given: Mapping[str, Any], resume: str | os.PathLike[str] | None = None) -> Settings:
+def resolve(
+    base: Config | None,
+    given: Mapping[str, Any],
+    resume: str | os.PathLike[str] | None = None,
+    staged: Path | None = None,
+) -> Settings:
     """`given` wins over the model of `init_from`, which wins over the config, for the network's shape.
 
     `resume` with a given `parent_step` describes a branch. A run that has begun keeps each setting that may change,
-    unless it is given again, or the config departs from its default.
+    unless it is given again, or the config departs from its default. `staged` is a data file that the run will keep.
     """
     from pixelcnn import files
     from pixelcnn.data.dataset import is_path
     from pixelcnn.storage.models import continues_from, describe, lasting_name
     from pixelcnn.storage.run_directory import RunDirectory
+    from pixelcnn.training import fine_tuning
 
     given = {name: config.check(name, value) for name, value in given.items()}
     values = _values_of(base) if resume is None else _values_to_resume(resume, base, given)
-    chosen = {name for name, x in values.items() if resume is None and x != getattr(Settings, name)} | given.keys()
+    # A Python config has every setting, so it chooses only those in which it departs from the defaults.
+    is_listed = isinstance(base, Mapping) or str(base).lower().endswith(".json")
+    chosen = {name for name, x in values.items() if resume is None and (is_listed or x != getattr(Settings, name))}
+    chosen |= given.keys()
     chosen |= {"num_steps"} if "num_epochs" in chosen else set()
     if "num_epochs" in given:
         values["num_steps"] = None  # a preset's length in steps would silently win over the flag
     if "init_from" in given and resume is None:
         values["parent_step"] = None  # a config's step is that of its own model
     values |= given
+    if staged:
+        if files.is_remote(folder := values.get("workdir") or "runs"):
+            raise UserError("arrays are kept in the run directory and must be local: save them, and pass that path")
+        values["dataset"] = str(files.absolute(folder) / staged.name)
     if (parent := values.get("init_from")) and not values.get("branch_from"):
         workdir = values.get("workdir")
         inherited = describe(workdir if workdir and continues_from(RunDirectory(workdir), parent) else parent).settings
@@ -75,6 +91,11 @@ def resolve(base: Config | None, given: Mapping[str, Any], resume: str | os.Path
     paths = ["data_dir", "branch_from", *(name for name, x in settings.datasets().items() if is_path(x))]
     settings = settings.replace(**{name: str(files.absolute(x)) for name in paths if (x := getattr(settings, name))})
     run = RunDirectory(settings.workdir or settings.default_workdir())
+    if settings.init_from and not settings.branch_from and resume is None:
+        if _is_preset(base):
+            chosen -= fine_tuning.NAMES - given.keys() - ({"num_steps"} if "num_epochs" in given else set())
+        settings = _as_a_fine_tune(settings, chosen, run, str(staged or settings.dataset))
+        run = RunDirectory(settings.workdir or settings.default_workdir())
     if not (run.exists() and run.has_progress()):
         is_overruled = "schedule" in given and "lr_decay" not in given  # it came with the config's own schedule
         (settings.replace(lr_decay=1.0) if is_overruled else settings).require_effect()
@@ -82,6 +103,27 @@ def resolve(base: Config | None, given: Mapping[str, Any], resume: str | os.Path
     run.record()  # first, since a newer format may have settings that are unknown here
     kept = {name for name, rule in config.RULES.items() if not rule.defines_run} - chosen - {"workdir", *config.CLUSTER}
     return settings.replace(**{name: x for name, x in run.settings().to_dict().items() if name in kept})
+
+
+def _as_a_fine_tune(settings: Settings, chosen: set[str], run: "RunDirectory", dataset: str) -> Settings:
+    """One that has begun keeps its values of the settings that the user leaves open."""
+    from pixelcnn.storage.models import describe
+    from pixelcnn.training import fine_tuning
+
+    if not (unchosen := (fine_tuning.NAMES | fine_tuning.SIZES) - chosen):
+        return settings
+    if run.exists() and run.has_progress():
+        begun = describe(run.path).settings
+        return settings.replace(**{name: getattr(begun, name) for name in unchosen})
+    adapted = fine_tuning.adapted(settings.replace(dataset=dataset), chosen, describe(str(settings.init_from)))
+    return adapted.replace(dataset=settings.dataset)
+
+
+def _is_preset(base: Config | None) -> bool:
+    if not isinstance(base, str | os.PathLike):
+        return False
+    path = Path(base).expanduser()
+    return path.resolve() in map(Path.resolve, presets().values()) if path.is_file() else path.suffix != ".json"
 
 
 def _values_of(base: Config | None) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from pixelcnn.data.order import epoch_order
 from pixelcnn.parallel import devices, hosts
 from pixelcnn.storage import checkpoints, pictures
 from pixelcnn.storage.logs import Events
-from pixelcnn.storage.metrics import Callback, Line, MetricsLog, best_steps
+from pixelcnn.storage.metrics import Callback, Line, MetricsLog, best_steps, has_stalled
 from pixelcnn.storage.run_directory import RunDirectory
 from pixelcnn.training import provenance
 from pixelcnn.training.job import Job
@@ -120,6 +120,21 @@ class Recorder(contextlib.ExitStack):
             self._start_saving(step, state, temporary)
             self._saved_step, self._saved_at = step, time.monotonic()
 
+    def save_start(self, state: TrainState) -> None:
+        if not any(hosts.gather(hosts.is_leader() and 0 in self.run.saved_steps())):
+            self._start_saving(0, state, True)
+
+    def has_stalled(self) -> bool:
+        """Whether `patience` has run out."""
+        patience = self._job.settings.patience
+        return bool(patience) and hosts.gather(hosts.is_leader() and has_stalled(self._metrics.lines, patience))[0]
+
+    @_by_the_leader
+    def name_the_best(self) -> None:
+        if self._job.settings.patience is not None and (ranked := best_steps(self._metrics.lines)):
+            line = next(line for line in self._metrics.lines if line["step"] == ranked[0] and "test_bpd" in line)
+            console.say(f"The run hands over its best weights, those of {_about_scores(self._job, line)}")
+
     @_by_the_leader
     def wait_for_save(self) -> None:
         self._writer.wait()
@@ -129,7 +144,8 @@ class Recorder(contextlib.ExitStack):
         self._events.upload()
         self._metrics.sync()  # a checkpoint never gets ahead of the log
         self._writer.wait()  # the last save is still pruning by the last best step
-        self._retention.best = next(iter(best_steps(self._metrics.lines)), None)
+        held = self.run.saved_steps()
+        self._retention.best = next((best for best in best_steps(self._metrics.lines) if best in held), None)
         self._retention.temporary |= {step} if temporary else set()
         self._writer.save(step, devices.to_host(state).to_items())
 

@@ -44,6 +44,10 @@ def starting_point(job: Job, run: RunDirectory, stored: dict[str, Any], template
     # A milestone stays one, even if the command that resumes the run leaves that setting out.
     record["kept_every"] = sorted({*stored.get("kept_every", []), job.settings.keep_every_steps} - {None})
     run.remove_unfinished_saves()
+    if not stored and run.saved_steps():  # step 0 of an attempt that may have had other settings
+        (run.checkpoints / "0").rmtree()
+    if not (stored and run.keys_file.exists()):
+        run.write_keys(job.data.keys)
     step, items, damage = checkpoints.read_newest(run)
     if step is None and len(damage) > 1:
         # More likely a fault of this machine than of the files, and starting again would cost the whole run.

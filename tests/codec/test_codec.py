@@ -104,7 +104,7 @@ def test_another_instruction_set_and_64_bit_types_give_the_same_bytes(content, t
     Image.fromarray(PHOTO[:12, :20]).save(tmp_path / "a.png")
     env = {"XLA_FLAGS": "--xla_cpu_max_isa=SSE4_2", "JAX_ENABLE_X64": "1", "JAX_NUM_CPU_DEVICES": "1"}
     succeed("compress", tmp_path / "a.png", tmp_path / "a.pxc", env=env)
-    assert (tmp_path / "a.pxc").read_bytes() == content
+    assert container.pack(*container.unpack((tmp_path / "a.pxc").read_bytes(), "it")[:2]) == content
 
 
 def test_no_entry_of_a_table_is_near_a_tie():
@@ -125,8 +125,8 @@ def test_every_cut_and_every_flipped_bit_is_refused_before_decoding(content):
 def test_the_parser_refuses_a_changed_header_or_gives_tiles_that_fit_it(content, changes, more):
     changed = resealed(bytes(changes.get(i, x) for i, x in enumerate(content)) + more)
     with contextlib.suppress(pixelcnn.UserError):
-        header, tiles = container.unpack(changed, "it")
-        assert (container.pack(header, tiles), len(tiles)) == (changed, len([*header.tiles()]))
+        header, tiles, metadata = container.unpack(changed, "it")
+        assert (container.pack(header, tiles, metadata), len(tiles)) == (changed, len([*header.tiles()]))
         assert 0 < np.prod(header.shape) <= 4 * 10**8
 
 
@@ -141,7 +141,7 @@ def test_a_change_behind_a_right_checksum_never_gives_a_wrong_picture(at, conten
 @pytest.mark.parametrize(
     ("at", "new", "words"),
     [
-        (4, b"\2", "upgrade"),
+        (4, b"\3", "upgrade"),
         (5, b"\xff" * 4, "100 megapixels"),
         (5, b"\x10\x27" * 2, "does not fit"),
         (9, b"\5", "5 channels"),
@@ -191,12 +191,12 @@ def test_a_folder_comes_back_under_its_names(cli, tmp_path):
     logo.save(source / "logo.gif", transparency=logo.getpixel((0, 0)))
     result = cli("compress", source, tmp_path / "packed", "--json")
     size = sum(path.stat().st_size for path in tmp_path.glob("packed/**/*.pxc"))
-    assert (result.json()["bytes"], result.json()["bpd"]) == (size, 8 * size / (9 * 11 * 10))
+    assert (result.json()["bytes"], result.json()["bpd"]) == (size, 8 * size / (9 * 11 * 7))
     assert "notes.txt, .hidden" in result.err
     assert cli("decompress", tmp_path / "packed", tmp_path / "out").status == 0
     np.testing.assert_array_equal(Image.open(tmp_path / "out/trip/00001.png"), images[1])
     np.testing.assert_array_equal(
-        Image.open(tmp_path / "out/logo.png"), Image.open(source / "logo.gif").convert("RGBA")
+        Image.open(tmp_path / "out/logo.png").convert("RGBA"), Image.open(source / "logo.gif").convert("RGBA")
     )
 
     cli("decompress", tmp_path / "packed", source).assert_refused("--overwrite")
@@ -212,12 +212,12 @@ def test_a_folder_comes_back_under_its_names(cli, tmp_path):
         ("a.ppm", None, {}, "more than 8 bits"),
         ("a.tif", "CMYK", {}, "CMYK"),
         ("a.tif", "RGBX", {}, "not plain transparency"),
-        ("a.png", "1", {"transparency": 0}, "transparent grey"),
+        ("a.png", "1", {"transparency": 0}, "grey of under 8 bits"),
         ("a.tif", "L", {"save_all": True, "append_images": [Image.new("L", (4, 4))]}, "several frames"),
     ],
 )
-def test_what_would_be_lost_is_refused_before_any_file_is_written(name, mode, options, words, cli, tmp_path):
-    folder = save_folder(tmp_path, {"in": smooth_images(1)}) / "in"
+def test_what_would_be_lost_is_refused(name, mode, options, words, cli, tmp_path):
+    (folder := tmp_path / "in").mkdir()
     if mode:
         Image.new(mode, (4, 4)).save(folder / name, **options)
     else:
@@ -229,9 +229,12 @@ def test_what_would_be_lost_is_refused_before_any_file_is_written(name, mode, op
 @pytest.mark.slow
 def test_every_sample_file_comes_back_as_it_looks_or_is_refused(shared, cli, tmp_path):
     for path in sorted(shared.glob("images/*.png")):
-        result = cli("compress", path, tmp_path / "a.pxc")
+        result = cli("compress", path, tmp_path / "a.pxc", "--overwrite")
         if path.stem.endswith("16"):
             result.assert_refused("more than 8 bits")
         else:
-            assert (result.status, cli("decompress", tmp_path / "a.pxc", tmp_path / "a.png").status) == (0, 0)
+            assert (result.status, cli("decompress", tmp_path / "a.pxc", tmp_path / "a.png", "--overwrite").status) == (
+                0,
+                0,
+            )
             np.testing.assert_array_equal(*(Image.open(x).convert("RGBA") for x in (tmp_path / "a.png", path)))

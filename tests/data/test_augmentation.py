@@ -42,7 +42,7 @@ def test_with_crops_images_may_differ_in_size_and_test_images_stay_whole(tmp_pat
         (tmp_path / name).parent.mkdir(exist_ok=True)
         Image.fromarray(image).save(tmp_path / f"{name}.png")
     settings = Settings(dataset=str(tmp_path), crop_size=4, flip=True)
-    data = Dataset.open(settings).in_memory()
+    data = Dataset.open(settings, in_memory=True)
     np.testing.assert_equal([*data.train, *data.test], images)
     assert (data.image_shape, augment(data.train, settings, 1, np.arange(2)).shape) == ((4, 4, 3), (2, 4, 4, 3))
     with pytest.raises(UserError, match=r"crop_size=5 does not fit in image train/a\.png.*600x4"):

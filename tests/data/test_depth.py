@@ -88,7 +88,7 @@ def test_every_bit_is_kept_from_any_file_and_through_prepare(bits, kind, cli, tm
     expected = Dataset.open(Settings(dataset=f"{tmp_path}/plain.npy", n_bits=bits)).hash
     for dataset in (path, f"{tmp_path}/prepared"):
         np.testing.assert_array_equal(open_source(dataset, n_bits=bits).train.images(), deep(bits), strict=True)
-        data = Dataset.open(Settings(dataset=dataset, n_bits=bits)).in_memory()
+        data = Dataset.open(Settings(dataset=dataset, n_bits=bits), in_memory=True)
         assert (data.hash, data.train.images().dtype) == (expected, np.uint16)
 
 
@@ -161,7 +161,7 @@ def test_what_cannot_be_read_whole_is_refused_by_name(name, save, words, tmp_pat
 def test_16_bit_colour_that_was_prepared_as_8_is_refused_for_a_deep_model(shared, cli, tmp_path):
     with pytest.raises(UserError, match=r"basn2c16\.png has 16 bits with colour"):
         open_source(f"{shared}/images/basn2c16.png", n_bits=16)
-    for name in ("basn2c16.png", "basi2c16.png"):
+    for name in ("basn2c16.png", "basn6a16.png"):
         put(tmp_path / "data", {name: (shared / "images" / name).read_bytes()})
     assert cli("prepare", tmp_path / "data", tmp_path / "prepared").status == 0
     with pytest.raises(UserError, match="only the high byte"):
@@ -192,16 +192,7 @@ def test_values_past_the_training_datas_scale_are_refused(n_bits, images, words,
         given_to_a_model(images, n_bits, 0, tmp_path)
 
 
-@pytest.mark.parametrize(("n_bits", "recorded", "dropped"), [(5, 3, 3), (5, 0, 3), (12, 4, 4)])
-def test_arrays_from_python_are_levels_unless_they_are_past_them(n_bits, recorded, dropped):
-    def levels(images):
-        return depth.as_levels(Split.of(images, deep=True), n_bits, recorded).images()
-
-    full = np.full((1, 8, 8, 1), 2 ** (n_bits + dropped) - 1)
-    np.testing.assert_array_equal([levels(full), levels(full >> dropped)], [full >> dropped] * 2)
-
-
 @pytest.mark.parametrize("n_bits", [8, 12])
 def test_arrays_from_python_past_any_known_scale_are_refused(n_bits):
     with pytest.raises(UserError, match=f"0 to {2**n_bits - 1}"):
-        depth.as_levels(Split.of(deep(16), deep=True), n_bits, 0)
+        depth.as_levels(Split.of(deep(16), deep=True), n_bits)

@@ -188,7 +188,7 @@ def test_a_run_decodes_each_png_once(tmp_path, monkeypatch):
     decoded, prepare = [], PngImagePlugin.PngImageFile.load_prepare
     monkeypatch.setattr(PngImagePlugin.PngImageFile, "load_prepare", lambda x: decoded.append(x.fp.name) or prepare(x))
     save_folder(tmp_path, {"train": smooth_images(9) // 2, "test": smooth_images(3, seed=1) // 2})
-    assert Dataset.open(Settings(dataset=str(tmp_path))).in_memory().facts["train_examples"] == 9
+    assert Dataset.open(Settings(dataset=str(tmp_path)), in_memory=True).facts["train_examples"] == 9
     assert sorted(decoded) == sorted(map(str, tmp_path.rglob("*.png")))
 
 

@@ -33,7 +33,6 @@ def settings(tmp_path):
         (("flat.npy", "other.npy"), (0, 12), None, (25, 30)),
         (("flat.npy", "two.npz"), (0, 12), None, (19, 25)),
         (("flat.npy", "other.npy", "two.npz"), (0, 12), (19, 25), (25, 30)),
-        (("flat.npy", None, "other.npy"), (0, 12), (25, 30), (25, 30)),
         (("three.npz", "other.npy"), (0, 12), (12, 15), (25, 30)),
         (("three.npz", None, "other.npy"), (0, 12), (25, 30), (15, 19)),
         (("two.npz", "other.npy"), (19, 22), (22, 25), (25, 30)),
@@ -67,14 +66,13 @@ def test_prepared_data_does_not_lend_its_hash_to_other_test_images(settings, cli
 
 
 @pytest.mark.parametrize("split", ["test", "validation"])
-def test_a_model_finds_its_own_images_there_and_notices_a_change(split, settings, tmp_path, capfd):
+def test_a_model_finds_its_own_images_there_and_notices_a_change(split, settings, tmp_path):
     chosen = settings("three.npz", **{split: "other.npy"})
     model = Description(chosen, {"data": Dataset.open(chosen).facts})
     np.testing.assert_array_equal(selection.own_images(model, split).images(), IMAGES[25:])
-    assert "has changed" not in capfd.readouterr().err
     np.save(tmp_path / "other.npy", IMAGES[24:29])
-    selection.own_images(model, split)
-    assert "other.npy has changed" in capfd.readouterr().err
+    with pytest.raises(UserError, match=r"other\.npy has changed"):
+        selection.own_images(model, split)
 
 
 def test_dark_test_images_lose_as_many_bits_as_the_training_images(settings, tmp_path):

@@ -1,4 +1,3 @@
-import dataclasses
 import errno
 import hashlib
 import json
@@ -13,6 +12,7 @@ from pixelcnn.config import Settings
 from pixelcnn.data import depth, prepared
 from pixelcnn.data.augmentation import augment
 from pixelcnn.data.dataset import Dataset, open_source
+from pixelcnn.data.source import Source
 from pixelcnn.data.split import Split
 from pixelcnn.training.layout import Layout
 from tests.support import assert_same_run, change_json, save_folder, smooth_images
@@ -60,10 +60,10 @@ def test_a_start_reads_no_image_and_a_host_reads_only_its_own_rows(folder, monke
     recorded, read, images = json.loads(json.dumps(Dataset.open(held_out).facts)), [], Split.images
     monkeypatch.setattr(Split, "images", lambda split: read.extend(split.indices) or images(split))
 
-    assert Dataset.as_recorded(held_out, recorded).in_memory().facts == recorded
+    assert Dataset.open(held_out, recorded, in_memory=True).facts == recorded
     settings = Settings(dataset=str(folder), batch_size=8)
-    data = Dataset.open(settings).in_memory()
-    assert (data.facts["train_examples"], read) == (27, [])
+    data = Dataset.open(settings, in_memory=True)
+    assert (data.facts["train_examples"] + data.facts["test_examples"], read) == (30, [])
     Layout(1, 2, 0).batch(settings, data.train, 1, host=1, hosts=4)
     assert len(read) == 2
     assert Dataset.open(held_out.replace(validation_examples=5), recorded=recorded).hash != recorded["hash"]
@@ -103,7 +103,7 @@ def test_a_source_that_changes_midway_is_named_and_nothing_is_marked_whole(
     save_folder(tmp_path / "pictures", {"cat": IMAGES})
     write = prepared._write_images
     monkeypatch.setattr(depth, "_MOST_KEPT_BYTES", 0)  # as with a large folder
-    monkeypatch.setattr(prepared, "_write_images", lambda *arguments: (change(tmp_path), write(*arguments)))
+    monkeypatch.setattr(prepared, "_write_images", lambda *arguments: (change(tmp_path), write(*arguments))[1])
     cli("prepare", tmp_path / source, tmp_path / "new").assert_refused(words)
     with pytest.raises(UserError, match="did not finish"):
         open_source(str(tmp_path / "new"))
@@ -157,7 +157,7 @@ def test_images_of_several_sizes_give_the_same_crops_as_their_files(n_bits, chan
     save_folder(tmp_path / "files", {"train": pictures[:9], "test": pictures[9:]})
     assert cli("prepare", tmp_path / "files", tmp_path / "new").status == 0
     settings = Settings(dataset=f"{tmp_path}/new", crop_size=4, n_bits=n_bits)
-    ours, theirs = Dataset.open(settings).in_memory(), Dataset.open(settings.replace(dataset=f"{tmp_path}/files"))
+    ours, theirs = Dataset.open(settings, in_memory=True), Dataset.open(settings.replace(dataset=f"{tmp_path}/files"))
     np.testing.assert_equal([*ours.train, *ours.test], images)
     assert (ours.train.mapped, ours.facts | {"prepared": None}) == (True, theirs.facts)
     np.testing.assert_equal(*(augment(data.train, settings, 1, np.arange(9)) for data in (ours, theirs)))
@@ -178,7 +178,7 @@ def test_images_of_several_sizes_may_be_given_one(cli, folder, tmp_path):
         (lambda x: np.save(x / "train.npy", IMAGES[1:]), r"train\.npy has shape"),
         (lambda x: np.save(x / "train.npy", IMAGES.astype("u2")), r"train\.npy holds uint16"),
         (lambda x: (x / "train_labels.npy").unlink(), r"cannot read .*train_labels\.npy"),
-        (lambda x: change_json(x / "prepared.json", lambda y: y | {"format_version": 3}), "upgrade"),
+        (lambda x: change_json(x / "prepared.json", lambda y: y | {"format_version": 4}), "upgrade"),
         (lambda x: change_json(x / "prepared.json", lambda y: y | {"splits": {}}), "damaged"),
     ],
 )
@@ -190,6 +190,5 @@ def test_damage_is_named(damage, words, folder):
 
 def test_data_that_would_not_fit_in_memory_is_sent_to_prepare():
     huge = Split(None, (512, 512, 3), np.arange(10**7), mapped=False)
-    data = Dataset(huge, None, dataclasses.replace(huge, mapped=True), (), huge.shape)
     with pytest.raises(UserError, match="pixelcnn prepare"):
-        data.in_memory()
+        Dataset.of(Source({"train": huge}), Settings(), in_memory=True)

@@ -20,7 +20,7 @@ IMAGES = smooth_images(20, (4, 4, 3))
 
 
 def opened(path, version):
-    return Dataset.open(Settings(dataset=str(path), crop_size=1), None, {"reader_version": version})
+    return Dataset.open(Settings(dataset=str(path), crop_size=1), {"reader_version": version})
 
 
 def assert_read_as_then(path, recorded):
@@ -62,8 +62,8 @@ def test_an_old_run_gets_a_warning_only_if_a_new_one_would_get_other_data(folder
     assert [words in line for line in warnings] == [True] * bool(words)
 
 
-def test_a_new_run_records_the_third_version_and_keeps_it(tmp_path):
+def test_a_new_run_records_the_newest_version_and_keeps_it(tmp_path):
     settings = Settings(dataset=str(save_folder(tmp_path, {"pets/train": IMAGES[:15], "pets/test": IMAGES[15:]})))
     facts = Dataset.open(settings).facts
-    assert (facts["reader_version"], facts["test_examples"]) == (3, 5)
-    assert Dataset.as_recorded(settings, facts).facts == facts
+    assert (facts["reader_version"], facts["test_examples"]) == (4, 5)
+    assert Dataset.open(settings, facts).facts == facts

@@ -45,12 +45,3 @@ def test_the_gradient_in_every_input_matches_finite_differences(kind):
     whole = jnp.floor(image)
     as_floats, as_integers = (scoring.log_prob(network, params, x, None) for x in (whole, whole.astype("uint8")))
     np.testing.assert_allclose(as_floats, as_integers, rtol=1e-6)
-
-
-def test_floats_from_0_to_1_get_a_warning(unbroken, recwarn):
-    model, images = pixelcnn.load(unbroken), smooth_images(2)
-    model.log_prob(np.float32(images)), model.log_prob(np.zeros(images.shape))
-    jax.eval_shape(lambda x: model.log_prob([x]), images[0] / 255)
-    assert not [one for one in recwarn if "levels" in str(one.message)]
-    with pytest.warns(UserWarning, match="from 0 to 255"):
-        model.log_prob(images / 255)

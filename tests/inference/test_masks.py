@@ -58,7 +58,7 @@ def test_the_command_names_its_files_after_their_sources(model, unbroken, cli, t
     assert (tmp_path / "b/00004.png").read_bytes() == (tmp_path / "c/cats/00004.png").read_bytes()
     save_folder(tmp_path / "a", {"cats/cats": IMAGES})
     inputs = f"--complete={tmp_path}/a/cats", f"--mask={tmp_path}/mask.png"
-    cli("sample", unbroken, *inputs, f"--output={tmp_path}/a/cats/cats").assert_refused("an input")
+    cli("sample", unbroken, *inputs, f"--output={tmp_path}/a/cats/cats").assert_refused("part of that data")
 
 
 @pytest.mark.parametrize(

@@ -65,9 +65,9 @@ def test_a_number_that_could_be_a_name_or_a_position_is_refused(tmp_path):
 
 def test_fine_tuning_gives_each_class_the_weights_of_its_own_name(tmp_path, capfd):
     parent = released("1.0") / "labelled"  # cat and dog
-    images = smooth_images(4, (5, 6, 1))[..., 0]
+    images = iter(smooth_images(16, (5, 6, 1), seed=3).reshape(4, 4, 5, 6))
     data = save_folder(
-        tmp_path / "data", {f"{split}/{name}": images for split in ("train", "test") for name in ("dog", "eel")}
+        tmp_path / "data", {f"{split}/{name}": next(images) for split in ("train", "test") for name in ("dog", "eel")}
     )
     settings = describe(parent).settings.replace(init_from=str(parent), dataset=str(data))
     params = trees.flatten(Job.prepare(settings, RunDirectory(tmp_path / "run")).first_params())
@@ -77,18 +77,10 @@ def test_fine_tuning_gives_each_class_the_weights_of_its_own_name(tmp_path, capf
 
 
 @pytest.mark.parametrize(("array", "split"), [("x_train", "train"), ("x_test", "test")])
-def test_evaluating_a_run_whose_data_has_changed_says_so(array, split, run_copy, tiny_data, cli, tmp_path):
+def test_evaluating_a_run_whose_data_has_changed_is_refused(array, split, run_copy, tiny_data, cli, tmp_path):
     data = shutil.copy(tiny_data, tmp_path / "data.npz")
     change_json(run_copy / "config.json", lambda config: config | {"dataset": str(data)})
     command = "evaluate", run_copy, f"--split={split}", "--eval_examples=11"
-    assert "warning" not in cli(*command).err
+    assert cli(*command).status == 0
     np.savez(data, **dict(np.load(data)) | {array: 255 - np.load(data)[array]})
-    assert "data.npz has changed" in cli(*command).err
-
-
-def test_test_images_that_are_training_images_are_pointed_out(tiny, cli, tmp_path):
-    np.savez(tmp_path / "x.npz", x_train=smooth_images(40), x_test=smooth_images(40)[:11])
-    train = "train", *tiny, "--num_steps=1", f"--dataset={tmp_path}/x.npz", f"--workdir={tmp_path}/run"
-    for command in (train, ("evaluate", tmp_path / "run"), ("report", tmp_path / "run")):
-        result = cli(*command)
-        assert "11 test images are also training images" in result.out + result.err
+    cli(*command).assert_refused("data.npz has changed")

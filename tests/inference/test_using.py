@@ -52,7 +52,7 @@ def test_a_folder_is_scored_whole_in_order_with_names_that_stay_text(model, unbr
     assert cli("evaluate", unbroken, f"--dataset={tmp_path}", f"--per_image={tmp_path}/a.csv").status == 0
     rows = list(csv.DictReader((tmp_path / "a.csv").read_text().splitlines()))
     assert [row["name"] for row in rows] == ["'=1+1.png", *names[1:]]
-    assert [float(row["bpd"]) for row in rows] == model.bits_per_dim(grey.repeat(3, axis=-1)).tolist()
+    assert [float(row["bpd"]) for row in rows] == model.bits_per_dim(grey).tolist()
 
 
 @pytest.mark.slow

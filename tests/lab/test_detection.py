@@ -10,10 +10,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import pixelcnn
-from pixelcnn.config import Settings
-from pixelcnn.data.dataset import Dataset
+from pixelcnn.data.held_out import SplitKeys
+from pixelcnn.data.split import keys_of
+from pixelcnn.inference import selection
 from pixelcnn.lab.detection import LOOKS
 from pixelcnn.lab.detection.analysis import Detection, Measured, Scored
+from pixelcnn.storage.models import describe
+from pixelcnn.storage.run_directory import RunDirectory
 from tests.support import change_json, save_folder, smooth_images
 
 COSTS = "bpd", "webp", "png", "local", *LOOKS
@@ -107,25 +110,30 @@ def test_a_set_cannot_be_told_from_itself_and_too_few_images_flag_nothing(unbrok
     flags = "detect", unbroken, sets[0], sets[0].replace("--inside", "--outside")
     found = cli(*flags, "--json").json()
     assert [score["auroc"] for score in found["scores"].values()] == pytest.approx([0.5] * 7)
-    assert (found["threshold"], found["flagged"]) == (None, [])
-    assert found["notes"] == ["11 of the outside images are also inside images."]
+    assert (found["threshold"], found["flagged"]) == (None, None)
+    assert found["notes"][1:] == ["11 of the outside images are also inside images."]
     assert ["AUROC" in cli(*flags, *more).out for more in ((), ("--auroc",))] == [False, True]
     assert "needs 19 inside images, and there are 11" in cli(*flags).out
 
 
-def test_the_model_s_own_data_gives_only_the_images_that_it_held_out(run_copy, sets, cli, tmp_path):
-    np.save(tmp_path / "good.npy", smooth_images(110))
-    change_json(run_copy / "config.json", lambda settings: settings | {"dataset": f"{tmp_path}/good.npy"})
-    assert cli("detect", run_copy, f"--inside={tmp_path}/good.npy", sets[1], "--json").json()["inside_examples"] == 11
+def test_near_copies_inside_count_once_so_that_the_rate_holds(unbroken, cli, tmp_path):
+    generator, images = np.random.default_rng(0), smooth_images(60, (16, 16, 3), seed=4) // 2 + 60
+    images += generator.integers(0, 12, images.shape, np.uint8)
+    copies = images[:20].repeat(5, axis=0)
+    np.save(tmp_path / "inside.npy", copies + generator.integers(0, 3, copies.shape, np.uint8) - 1)
+    np.save(tmp_path / "good.npy", images[20:])
+    found = cli(
+        "detect", unbroken, f"--inside={tmp_path}/inside.npy", f"--outside={tmp_path}/good.npy", "--json"
+    ).json()
+    assert "The 20 different ones" in found["notes"][0]
+    assert len(found["flagged"]) <= 6
 
 
-@pytest.mark.parametrize(("seed", "used"), [(0, 11), (1, 110)])
-def test_a_copy_of_the_model_s_own_data_is_known_by_its_pixels(seed, used, run_copy, sets, cli, tmp_path):
-    np.save(tmp_path / "own.npy", smooth_images(110, seed=0))
-    facts = Dataset.open(Settings(dataset=f"{tmp_path}/own.npy")).facts
-    change_json(run_copy / "run.json", lambda record: record | {"data": facts})
-    np.save(tmp_path / "copy.npy", smooth_images(110, seed=seed))
-    assert cli("detect", run_copy, f"--inside={tmp_path}/copy.npy", sets[1], "--json").json()["inside_examples"] == used
+def test_resizing_keeps_a_pictures_edges(unbroken, tmp_path):
+    picture = np.full((8, 24, 3), 90, np.uint8)
+    picture[:, :3] = 255
+    folder = str(save_folder(tmp_path / "p", {"": [picture]}))
+    assert selection.images_to_judge(describe(unbroken), folder, None, 8, usual=False).images()[0, :, 0].min() > 200
 
 
 @pytest.mark.slow
@@ -174,7 +182,7 @@ def test_a_calibration_judges_as_the_inside_images_do_and_flagged_images_get_map
     for name, answer in {direct["flagged"][0]: "Yes:", usual: "No:"}.items():
         assert answer in cli(*flags, f"--outside={tmp_path}/outside/{name}").out
     stricter = cli(*flags, sets[1], "--false_alarm_rate=0.01", "--overwrite", *outputs)
-    assert (stricter.json()["flagged"], f"also holds {len(direct['flagged'])} other" in stricter.err) == ([], True)
+    assert (stricter.json()["flagged"], f"also holds {len(direct['flagged'])} other" in stricter.err) == (None, True)
 
 
 def test_a_calibration_is_refused_with_another_model_size_or_content(unbroken, sets, calibrated, cli, tmp_path):
@@ -189,7 +197,7 @@ def test_a_calibration_is_refused_with_another_model_size_or_content(unbroken, s
         {"keys": []},
         {"threshold": None},
         {"score": "reference"},
-        {"format_version": 2},
+        {"format_version": 3},
         {"format": 0},
         {"threshold": 9},
         {"sizes": []},
@@ -204,11 +212,11 @@ def test_a_calibration_is_refused_with_another_model_size_or_content(unbroken, s
     ("train", "is_own", "used"), [("train/good", False, 11), ("train", False, 11), ("train/good", True, 5)]
 )
 def test_the_faulty_parts_in_a_test_split_are_not_taken_as_usual(train, is_own, used, run_copy, sets, cli, tmp_path):
-    images = smooth_images(22)
+    images = smooth_images(22, seed=8)
     parts = save_folder(
         tmp_path / "bottle", {train: images[:11], "test/good": images[11:16], "test/crack": images[16:]}
     )
     if is_own:
-        change_json(run_copy / "config.json", lambda settings: settings | {"dataset": str(parts)})
+        RunDirectory(run_copy).write_keys(SplitKeys(keys_of(images[:11])))
     found = cli("detect", run_copy, f"--inside={parts}", f"--outside={parts}", "--json").json()
     assert (found["inside_examples"], found["outside_examples"]) == (used, 11)

@@ -44,7 +44,8 @@ GAIN = "ema/left/decoder_0/conv1/gain"
 def test_half_stores_each_weight_as_the_nearest_float16(exported, cli, tmp_path):
     half, again = tmp_path / "half.safetensors", tmp_path / "again.safetensors"
     assert cli("export", exported, half, "--half").status == cli("export", half, again).status == 0
-    whole, halved, widened = map(safetensors.numpy.load_file, (exported, half, again))
+    files = map(safetensors.numpy.load_file, (exported, half, again))
+    whole, halved, widened = ({name: x for name, x in file.items() if name.startswith("ema/")} for file in files)
     assert {x.dtype.name for x in halved.values()} == {"float16"}
     assert {x.dtype.name for x in widened.values()} == {"float32"}
     for name, x in whole.items():

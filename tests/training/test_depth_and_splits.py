@@ -63,7 +63,7 @@ def test_deep_pictures_train_score_sample_and_are_detected_with_every_bit(n_bits
 
 
 @pytest.mark.slow
-def test_a_dark_picture_has_one_score_alone_and_beside_a_bright_one(tiny, cli, tmp_path, capfd):
+def test_a_dark_picture_has_one_score_alone_and_beside_a_bright_one(tiny, cli, tmp_path):
     assert (
         cli("train", *tiny, "--n_bits=5", "--n_resolutions=1", "--num_steps=1", f"--workdir={tmp_path}/run").status == 0
     )
@@ -75,8 +75,8 @@ def test_a_dark_picture_has_one_score_alone_and_beside_a_bright_one(tiny, cli, t
         scores.append(np.load(tmp_path / "a.npy")[0].mean())
     model = pixelcnn.load(tmp_path / "run")
     assert scores == pytest.approx([model.bits_per_dim(dark[None] >> 3)[0]] * 2)
-    assert model.bits_per_dim([dark, bright])[0] == pytest.approx(scores[0])
-    assert "pass levels, x >> 3" in capfd.readouterr().err
+    with pytest.raises(pixelcnn.UserError, match="x >> 3"):
+        model.bits_per_dim([dark, bright])
 
 
 def test_a_split_that_is_named_outright_is_hashed_and_may_move_but_not_change(unbroken, tiny, tiny_data, cli, tmp_path):

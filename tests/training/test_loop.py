@@ -166,7 +166,7 @@ def test_the_newest_the_best_and_the_milestones_are_kept(tiny, cli, tmp_path, mo
     assert cli("train", *tiny, f"--workdir={tmp_path}", *flags).status == 0
     assert saved_steps(tmp_path) == [3, 5, 10, 11, 12]
     assert cli("train", *tiny, f"--workdir={tmp_path}", "--num_steps=17", "--keep_checkpoints=2").status == 0
-    assert saved_steps(tmp_path) == [3, 5, 10, 16, 17]
+    assert saved_steps(tmp_path) == [3, 5, 10, 15, 16, 17]
 
 
 @pytest.mark.slow

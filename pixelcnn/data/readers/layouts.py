@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gzip
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -19,7 +20,8 @@ from pixelcnn.errors import UserError
 Reader = Callable[[list[Entry], Request], Source]
 _TABLES = (".csv", ".tsv", ".jsonl", ".csv.gz", ".parquet")
 _NOTES = (".txt", ".json", ".xml", ".mat", ".npy")
-_ABOUT_IMAGES = {"partition", "split", "splits", "metadata", "annotations", "label", "labels"}
+_SPLIT_LISTS = {"partition", "split", "splits"}
+_ABOUT_IMAGES = {*_SPLIT_LISTS, "metadata", "annotations", "label", "labels"}
 
 
 class Layout(NamedTuple):
@@ -119,7 +121,11 @@ def read_entries(found: list[Entry], skipped: list[str], request: Request) -> So
         why = "hidden, not images, runs, or links to what is read"
         request.say(f"Skipped {len(skipped)} entries of {request.path} ({why}): {some_of(skipped, 3)}.")
     unused = sorted((entry.name for entry in unread if _may_describe_images(entry)), key=lambda x: x.count("/"))
-    return dataclasses.replace(layout.read(files, request), layout=layout.title, unused=unused)
+    lists = (
+        entry.name for entry in unread if not request.whole and _may_describe_images(entry) and _lists_splits(entry)
+    )
+    source = layout.read(files, request)
+    return dataclasses.replace(source, layout=layout.title, unused=unused, split_list=next(lists, None))
 
 
 def is_readable(entry: Entry) -> bool:
@@ -179,6 +185,26 @@ def _account_for(unread: list[Entry], files: list[Entry], request: Request) -> N
     archive = max(filter(archives.is_archive, others), key=lambda entry: entry.size, default=None)
     if archive and image_files.is_image(files[0]) and archive.size > 2 * size:
         request.warn(f"only the loose pictures are read, not the larger {archive}: name it, or move them away")
+
+
+def _lists_splits(entry: Entry) -> bool:
+    """By its name, such as `test.txt` or `list_eval_partition.txt`, or by a table's column."""
+    found = words.others(entry.base.rpartition(".")[0])
+    if found & _SPLIT_LISTS or (
+        set(words.splits(entry.base)) - {"train"} and found <= {"list", "files", *words.IMAGES}
+    ):
+        return True
+    if not entry.base.endswith(_TABLES):
+        return False
+    with entry.reading("a readable table"), entry.open() as file:
+        if entry.base.endswith(".parquet"):
+            import pyarrow.parquet
+
+            header = " ".join(pyarrow.parquet.read_schema(file).names)
+        else:  # UTF-16 has a zero beside each letter
+            lines = (gzip.open(file) if entry.base.endswith(".gz") else file).read(2**16).replace(b"\0", b"")  # noqa: SIM115
+            header = " ".join(lines.decode("latin1").strip().splitlines()[:1])
+    return not _SPLIT_LISTS.isdisjoint(words.of(header))
 
 
 def _may_describe_images(entry: Entry) -> bool:

@@ -68,7 +68,7 @@ def of_tables(tables: dict[str, list["Table"]], request: Request) -> Source:
             number = int(starts.searchsorted(index, "right")) - 1
             yield held(groups[number][1])[index - starts[number]]
 
-    images, kinds = image_files.read(fetch, int(starts[-1]), request.image_size, request.deep, request.say)
+    images, kinds = image_files.read(fetch, int(starts[-1]), request)
     found, done = {}, 0
     for split, part in tables.items():
         count, labels = sum(table.rows for table in part), [x.labels for x in part if x.labels is not None]

@@ -22,9 +22,7 @@ def read(files: list[Entry], request: Request) -> Source:
     number = {name: label for label, name in enumerate(classes)}
 
     kept = [files[i] for positions in division.values() for i in positions]
-    images, kinds = image_files.read(
-        lambda indices: map(kept.__getitem__, indices), len(kept), request.image_size, request.deep, request.say
-    )
+    images, kinds = image_files.read(lambda indices: map(kept.__getitem__, indices), len(kept), request)
     found, done = {}, 0
     for split, positions in division.items():
         labels = np.array([number[name] for name in names[split]], np.int32) if split in names else None

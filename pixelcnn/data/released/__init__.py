@@ -1,14 +1,17 @@
-"""How releases 1.0 and 1.1 read data (reader versions 1 and 2), for the runs that they began.
+"""How releases 1.0 to 1.2 read and divided data (reader versions 1 to 3), for the runs that they began.
 
 This is frozen: it must give the same images, in the same order, with the same labels. It need not refuse what those
-releases refused, since a run holds what is read against its recorded hash. Only `opening.py` imports it.
+releases refused, since a run holds what is read against its recorded hash.
 """
 
 import dataclasses
+import os
 
 import numpy as np
 
 from pixelcnn import console
+from pixelcnn.data import words
+from pixelcnn.data.held_out import Splits
 from pixelcnn.data.readers import layouts
 from pixelcnn.data.released import files
 from pixelcnn.data.source import Request, Source
@@ -38,6 +41,40 @@ def read(request: Request, version: int) -> Source:
     elif differing:
         console.warn(f"{begins} ({_counts(source)}), and a new run would read it otherwise ({_counts(today)})")
     return source
+
+
+def divide(train: Split, validation: Split | None, test: Split | None, validation_examples: int) -> Splits:
+    """They drew the held-out images by their positions."""
+
+    def hold_out(split: Split, count: int) -> tuple[Split, Split]:
+        if count >= len(split):
+            raise UserError("the data has too few images to be that of the run")
+        order = np.random.RandomState(0).permutation(len(split))
+        return split[np.sort(order[count:])], split[np.sort(order[:count])]
+
+    if test is None:
+        train, test = hold_out(train, max(1, len(train) // 10))
+    if validation_examples:
+        train, validation = hold_out(train, validation_examples)
+    return train, validation, test
+
+
+def merged_test_images(dataset: str, version: int) -> bool:
+    """Whether that release took pictures that are named as a test split for training images. It reads their headers."""
+    request = Request.of(dataset, is_strict=False, say=lambda _: None)
+    if version >= 3 or not request.path.exists():
+        return False
+    try:
+        then = files.read(request, version).settled(request)
+    except UserError:
+        return False
+    if then.test or then.train.names is None:
+        return False
+    try:
+        today = layouts.read(request).settled(request)
+    except UserError:  # its splits are in doubt
+        return any("test" in words.splits(os.path.dirname(name)) for name in then.train.names)
+    return bool(today.test) and len(today.train) < len(then.train)
 
 
 def of_tfds(source: Source, version: int) -> Source:

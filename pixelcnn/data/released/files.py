@@ -69,7 +69,9 @@ def _unpacked(packed: list[Entry]) -> list[Entry]:
 
 
 def _pictures(files: list[Entry], request: Request, version: int) -> Source:
-    images, kinds = image_files.read(lambda indices: map(files.__getitem__, indices), len(files), request.image_size)
+    images, kinds = image_files.read(
+        lambda indices: map(files.__getitem__, indices), len(files), dataclasses.replace(request, deep=False)
+    )
     paths = [entry.name.split("/") for entry in files]
     if isinstance(files[0].place, Entry) and len({path[0] for path in paths}) == 1 and len(paths[0]) > 1:
         paths = [path[1:] for path in paths]  # the folder that was packed

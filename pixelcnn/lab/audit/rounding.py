@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from pixelcnn.config import ARITHMETICS
+from pixelcnn.data.dataset import subset
 from pixelcnn.inference import scoring
 from pixelcnn.lab.audit.subject import Check, Subject
 from pixelcnn.lab.statistics import Difference
@@ -13,7 +14,7 @@ from pixelcnn.parallel import devices
 
 def check(subject: Subject) -> Check:
     """Scores the same images in each arithmetic, and with one part at a time in `bf16`."""
-    images, platform = subject.images[: subject.settings.eval_examples], subject.device.platform
+    images, platform = subset(subject.images, subject.settings.eval_examples), subject.device.platform
     params = devices.share(subject.params)
 
     def score(policy: Policy) -> scoring.Scores:

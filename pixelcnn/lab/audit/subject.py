@@ -87,7 +87,7 @@ class Subject:
             if request.dataset:
                 images = selection.other_images(saved, request.dataset, "test", settings.data_dir)
             else:
-                images = selection.own_images(saved, "test", settings.data_dir)
+                images = selection.own_images(saved, "test", settings.data_dir, None)
             selection.require_labels(saved, images)
             params = saved.params(request.model)
             return cls(settings, saved.network(settings.precision), params, _ordinary(images), device)
@@ -118,7 +118,8 @@ class Subject:
         console.say("Compiling the network...")
         forward = jax.jit(self.network.apply, compiler_options=runtime.compiler_options())
         params = jax.device_put(self.params)
-        return lambda images, labels: np.asarray(forward({"params": params}, images, labels))
+        width = self.network.output_distribution.width(self.images.shape[2])
+        return lambda images, labels: np.asarray(forward({"params": params}, images, labels))[..., :width]
 
 
 def _ordinary(images: Split) -> Split:

@@ -10,7 +10,7 @@ import scipy.spatial
 from jaxtyping import Float
 
 from pixelcnn.errors import UserError
-from pixelcnn.lab.detection import LOOKS, MEANINGS
+from pixelcnn.lab.detection import LOOKS, MEANINGS, near_copies
 
 LEAST_INSIDE = 4
 _FOLDS = 10
@@ -29,11 +29,13 @@ class Measured:
         costs: each image's bits/dim under "bpd", each codec and any "reference"; its "local" score; and its `LOOKS`.
         keys: equal images have equal ones.
         labels: each image's likeliest class, for a class-conditional model.
+        sketches: by which near copies are known. A calibration has none, and no copies.
     """
 
     costs: dict[str, np.ndarray]
     keys: np.ndarray
     labels: np.ndarray | None = None
+    sketches: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -79,7 +81,7 @@ class Scored(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Detection:
-    """Copies among the inside images count once, since they tell nothing of how much images vary.
+    """Copies and near copies among the inside images count once, since they tell nothing of how much images vary.
 
     Attributes:
         inside: the different inside images, and `originals`: for each inside image, which of those it is.
@@ -96,6 +98,9 @@ class Detection:
     @classmethod
     def of(cls, inside: Measured, outside: Measured, chosen: str, false_alarms: float) -> "Detection":
         _, firsts, originals = np.unique(inside.keys, return_index=True, return_inverse=True)
+        if inside.sketches is not None:
+            kept, places = np.unique(near_copies.originals(inside.sketches[firsts]), return_inverse=True)
+            firsts, originals = firsts[kept], places[originals]
         require_enough(len(firsts))
         return cls(inside[firsts], originals, outside, _scores(inside[firsts], outside), chosen, false_alarms)
 

@@ -18,14 +18,17 @@ from pixelcnn.lab.detection.output import Findings
 if TYPE_CHECKING:
     from pixelcnn.inference.trained import TrainedModel
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_IMAGES = 50_000  # which keeps the file within the limit for JSON
 
 _Cost = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
 
 
 class Calibration(msgspec.Struct):
-    """`models` has the fingerprint of each model, by the name of its column in `costs`."""
+    """`models` has the fingerprint of each model, by the name of its column in `costs`.
+
+    In version 1, `image_size` cropped the pictures, and a grey pixel counted as three values.
+    """
 
     models: dict[str, str]
     precision: str
@@ -36,6 +39,7 @@ class Calibration(msgspec.Struct):
     threshold: _Cost
     keys: Annotated[list[str], msgspec.Meta(min_length=LEAST_INSIDE)]
     costs: dict[str, list[_Cost]]
+    format_version: int = FORMAT_VERSION
 
     @classmethod
     def of(cls, findings: Findings, models: Mapping[str, "TrainedModel"], image_size: int | None) -> "Calibration":
@@ -78,7 +82,7 @@ class Calibration(msgspec.Struct):
         return found
 
     def write(self, path: str) -> None:
-        content = {"format": "pixelcnn-calibration", "format_version": FORMAT_VERSION} | msgspec.to_builtins(self)
+        content = {"format": "pixelcnn-calibration"} | msgspec.to_builtins(self)
         files.write(path, json.dumps(content) + "\n")
 
     @property

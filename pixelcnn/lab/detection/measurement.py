@@ -14,7 +14,7 @@ from PIL import Image
 from pixelcnn import console
 from pixelcnn.data.split import Split
 from pixelcnn.inference.trained import TrainedModel
-from pixelcnn.lab.detection import LOOKS
+from pixelcnn.lab.detection import LOOKS, near_copies
 from pixelcnn.lab.detection.analysis import Measured
 from pixelcnn.storage.heatmaps import worst_pixel
 
@@ -23,17 +23,19 @@ _BLOCK = 2048  # a larger image is taken in pieces: WebP has a limit, and takes 
 
 
 def measure(images: Split, models: dict[str, TrainedModel], batch_size: int | None) -> Measured:
-    keys, rows = [], []
+    keys, rows, sketches = [], [], []
     with console.progress("compressing images", len(images)) as advance:
-        for image in images:
+        for image, channels in zip(images, images.own_channels, strict=True):
             keys.append(hashlib.blake2b(np.ascontiguousarray(image).data, digest_size=8).hexdigest())
-            rows.append([*(_compressed_bits(image, codec) / image.size for codec in _CODECS), *_looks(image)])
+            own = image[..., :channels]
+            rows.append([*(_compressed_bits(own, codec) / own.size for codec in _CODECS), *_looks(image)])
+            sketches.append(near_copies.sketch(image))
             advance(1)
     costs = dict(zip((*_CODECS, *LOOKS), np.transpose(rows), strict=True))
     costs["bpd"], costs["local"], labels = _under(models["bpd"], images, batch_size)
     if "reference" in models:
         costs["reference"], _, _ = _under(models["reference"], images, batch_size)
-    return Measured(costs, np.array(keys), labels)
+    return Measured(costs, np.array(keys), labels, np.array(sketches))
 
 
 def _under(model: TrainedModel, images: Split, batch_size: int | None) -> tuple[np.ndarray, np.ndarray, Any]:
@@ -46,7 +48,7 @@ def _under(model: TrainedModel, images: Split, batch_size: int | None) -> tuple[
     if not model.classes:
         bpd, local = given(None)
         return bpd, local, None
-    nats = images.each_size().prod(axis=1) * model.image_shape[2] * math.log(2)  # of an image, at one bit/dim
+    nats = images.each_size().prod(axis=1) * images.own_channels * math.log(2)  # of an image, at one bit/dim
     each, local = np.stack([given(label) for label in range(len(model.classes))], axis=1)
     bpd, labels = -scipy.special.logsumexp(-nats * each, axis=0, b=1 / len(each)) / nats, each.argmin(axis=0)
     return bpd, local[labels, np.arange(len(images))], labels

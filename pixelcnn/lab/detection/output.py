@@ -53,9 +53,11 @@ class Findings:
     def notes(self) -> list[str]:
         found, notes = self.detection, []
         n, m = len(found.inside), len(found.outside)
+        if not found.can_flag:
+            notes.append(f"No image is judged: {self.shortage()}.")
         if copies := len(found.originals) - n:
             notes.append(
-                f"{copies:,} inside images are copies of others. Each of the {n:,} different ones counts once."
+                f"{copies:,} inside images are copies of others, or nearly. The {n:,} different ones count once each."
             )
         if both := np.isin(found.outside.keys, found.inside.keys).sum():
             notes.append(f"{both:,} of the outside images are also inside images.")
@@ -86,8 +88,9 @@ class Findings:
     def most_unusual(self) -> tables.Table:
         found, scored = self.detection, self.detection.scores[self.detection.chosen]
         p_values, flagged = scored.p_values().outside, found.flagged
+        answers = ("no", "yes") if found.can_flag else ("unknown",)
         rows = [
-            [self._name(i), f"{scored.outside[i]:.4f}", f"{p_values[i]:.3g}", "yes" if flagged[i] else "no"]
+            [self._name(i), f"{scored.outside[i]:.4f}", f"{p_values[i]:.3g}", answers[int(flagged[i])]]
             for i in found.ranking()[: np.clip(flagged.sum(), *_LISTED)]
         ]
         return tables.Table("The most unusual outside images", ["Image", found.chosen, "p", "Flagged"], rows)
@@ -100,7 +103,7 @@ class Findings:
             "score": found.chosen,
             "false_alarm_rate": found.false_alarms,
             "threshold": found.threshold,
-            "flagged": [self._name(i) for i in found.ranking()[: found.flagged.sum()]],
+            "flagged": [self._name(i) for i in found.ranking()[: found.flagged.sum()]] if found.can_flag else None,
             "inside_examples": len(found.originals),
             "outside_examples": len(found.outside),
             "notes": self.notes(),
@@ -114,7 +117,7 @@ class Findings:
             p_values = self.each(chosen.p_values())[side].tolist()
             columns = {name: self.each(scored)[side].tolist() for name, scored in found.scores.items()}
             # The threshold was fitted on the inside images, so it does not judge them.
-            flags = found.flagged.astype(int).tolist() if side == "outside" else [""] * len(images)
+            flags = found.flagged.astype(int).tolist() if side == "outside" and found.can_flag else [""] * len(images)
             for i in np.argsort(-self.each(chosen)[side], kind="stable").tolist():
                 cells = {name: column[i] for name, column in columns.items()}
                 cells |= {"set": side, "index": i, "name": images.name(i), "p_value": p_values[i], "flagged": flags[i]}

@@ -73,8 +73,6 @@ def _notes(group: Group) -> list[str]:
         run.name for run in alive if run.name not in blank and run.scores(group.metric).at(group.step) is None
     ]:
         notes.append(f"Left out, having no {group.metric} at step {group.step:,}: {', '.join(young)}.")
-    if leaked := group.runs[0].record["data"].get("test_in_train"):
-        notes.append(f"In {group.label}, {leaked:,} test images are also training images.")
     settings = group.runs[0].settings
     if used := [name for name in ("flip", "crop_size") if getattr(settings, name)]:
         notes.append(f"Augmented by {' and '.join(used)}: {group.label}. Published figures are without augmentation.")

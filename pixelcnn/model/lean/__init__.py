@@ -51,6 +51,7 @@ class Lean(Network):
             if i in range(self.n_resnet - 1, -1, -2)[: self.attention_layers]:
                 x = Attention(body, name=f"attention_{i}")(x, grid, near, guess, place)
             x = Block(body, i, name=f"block_{i}")(x, grid, dropout.part(i), place)
+        assert guess
         head, y = Head(self.n_logistic_mix, policy.arithmetic("head"), name="head"), normalized(x)
         return lambda colours: head(y, near, guess, colours)
 

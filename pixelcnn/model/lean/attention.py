@@ -15,7 +15,7 @@ from pixelcnn.model.precision import Arithmetic
 
 _SIZE = 32  # of a query, a key and a value
 _FEATURES_PER_HEAD = 96
-_FREQUENCIES = np.float32([1, 0.4, 0.16, 0.064])[:, None]  # in radians for each row, and for each column
+_FREQUENCIES = np.array([1, 0.4, 0.16, 0.064], np.float32)[:, None]  # in radians for each row, and for each column
 _SINK = 0.1  # the weight of attending to nothing
 
 

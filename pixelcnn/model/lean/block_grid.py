@@ -42,8 +42,8 @@ class BlockGrid(nn.Module):
             """These see the pixel's own colours, so only later rows may count them."""
             own, jump = near.residual(colours) / near.spread, jumps(near, colours)
             learned = from_stream + from_own(joined([soft_clip(own), log_size(own), jump]))
-            fixed = _VOTE_OF_A_JUMP * jnp.stack([_in_colour(jump), -_in_colour(jump)])[:, None]
-            return _VOTE_SCALES * learned.reshape(fixed.shape) + fixed
+            fixed = jnp.stack([_in_colour(jump), -_in_colour(jump)])[:, None] * _VOTE_OF_A_JUMP
+            return learned.reshape(fixed.shape) * _VOTE_SCALES + fixed
 
         lengths = grid.shape[2], grid.shape[1]
         prior = self.param("prior", nn.initializers.zeros, (2, len(SIDES) + 1), jnp.float32)

@@ -13,7 +13,7 @@ from pixelcnn.model.distribution import Distribution, categorical
 from pixelcnn.model.lean.features import Neighbourhood, joined, log_size, origin, soft_clip
 from pixelcnn.model.lean.grid import Colours
 from pixelcnn.model.lean.layers import Dense, Filter, Guess, gated, scale_of
-from pixelcnn.model.logistic_mixture import log_bin
+from pixelcnn.model.logistic_mixture import log_bin, unlike_the_papers
 from pixelcnn.model.precision import Arithmetic
 
 _LEAST_LOG_SCALE = -4
@@ -78,7 +78,11 @@ class ChainedMixture(Distribution):
     def noise(self, channels: int) -> int:
         return 2 * channels
 
+    def marked(self, outputs: Array, channels: int) -> Array:
+        return unlike_the_papers(outputs, channels)
+
     def log_prob(self, outputs: Array, pixels: Array) -> Array:
+        outputs = outputs[..., : self.width(pixels.shape[-1])]
         # With the pixels last again, as the head had them, so that the two transposes cancel.
         colours = pixels.reshape(-1, pixels.shape[-1]).T[:, None].astype(jnp.float32)
         parts = outputs.reshape(-1, outputs.shape[-1]).T.reshape(len(colours), 3, self.components, -1)
