@@ -197,10 +197,13 @@ def add_overwrite(parser: argparse.ArgumentParser) -> None:
 
 def check(arguments: argparse.Namespace) -> None:
     """Refuses an output that cannot be written, that would become data, or that would replace what it may not."""
+    from pixelcnn.data.opening import require_unambiguous
     from pixelcnn.storage.run_directory import require_outside_runs
 
     values = [x for value in vars(arguments).values() for x in (value if isinstance(value, list) else [value])]
     inputs, outputs = [x for x in values if isinstance(x, Input)], [x for x in values if isinstance(x, Output)]
+    for dataset in (source for source in inputs if isinstance(source, Data)):
+        require_unambiguous(dataset)
     targets: dict[Any, Output] = {}
     for output in outputs:
         output.require_fitting_name()

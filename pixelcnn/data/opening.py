@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from pixelcnn import console, files
@@ -20,6 +21,16 @@ def is_path(dataset: str) -> bool:
     if dataset in ("cifar10", "photos"):
         return False
     return os.path.exists(dataset) or not re.fullmatch(r"\w+(/\w+)?(:[\d.*]+)?", dataset)
+
+
+def require_unambiguous(dataset: str) -> None:
+    """For a name that the user has typed."""
+    is_ours = os.path.exists(os.path.join(dataset, "run.json"))
+    if not is_path(dataset) and os.path.isdir(dataset) and not is_ours and layouts.files_of(Path(dataset)):
+        raise UserError(
+            f"{dataset} is both a built-in data set and a folder here: "
+            f"write ./{dataset} for the folder, or run the command elsewhere"
+        )
 
 
 def files_of(dataset: str) -> list[str]:
@@ -55,8 +66,6 @@ def open_source(
         dataset, image_size=image_size, deep=None if n_bits is None else n_bits > 8, is_strict=version > 3, **how
     )
     if not is_path(dataset):
-        if os.path.exists(dataset):
-            console.warn(f"{dataset} is the built-in data set; for your folder of that name, write ./{dataset}")
         source = photos.read() if dataset == "photos" else tfds.read(dataset, data_dir, image_size)
         source = released.of_tfds(source, version)
     elif files.is_remote(dataset):

@@ -24,7 +24,7 @@ class Request:
         without: parts that the user gave as another split.
         deep: whether 16-bit picture files keep every bit. With None, they do if all of them can.
         crops: whether `image_size` keeps a picture's proportions, and so only its middle.
-        is_strict: whether kinds of picture that may be misread are refused. Runs of release 1.2 began with them.
+        is_strict: whether to refuse what may be misread. Runs of earlier releases have begun with such data.
         say: where remarks go.
     """
 

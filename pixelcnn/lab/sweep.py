@@ -112,7 +112,7 @@ def require_unchanged_data(runs: Sequence[Settings]) -> None:
             )
         elif version_of(facts) < READER_VERSION and not stored.init_from and Dataset.open(stored).hash != facts["hash"]:
             console.warn(
-                f"an earlier release divided {stored.dataset} otherwise: new runs will not be grouped with its"
+                f"an earlier release split {stored.dataset} otherwise, so new runs will be a group of their own"
             )
 
 

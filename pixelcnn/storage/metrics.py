@@ -18,6 +18,7 @@ Callback = Callable[[Line], object]
 
 DIVERGED_BPD = 100  # a uniform guess costs 8, and a freshly initialised network about 10
 
+_MARGIN = 0.04  # bits/dim, for one image
 _MAX_LINE_BYTES = 2**20
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_INT)]
 
@@ -32,6 +33,7 @@ class _Line(TypedDict, total=False):
     test_bpd_fp32: float | None
     validation_bpd: float | None
     test_examples: _Count
+    validation_examples: _Count
 
 
 def has_diverged(score: float | None) -> bool:
@@ -40,15 +42,22 @@ def has_diverged(score: float | None) -> bool:
 
 
 def best_steps(lines: Iterable[Line]) -> list[int]:
-    """The steps that have a validation score, best first. The test score never chooses anything."""
-    scored = sorted((line["validation_bpd"], line["step"]) for line in lines if line.get("validation_bpd") is not None)
-    return [step for _, step in scored]
+    """The steps that have a validation score, best first. The test score never chooses anything.
+
+    A few images can flatter a fine-tune, so it must beat step 0 by a margin, which falls with their number.
+    """
+
+    def rank(line: Line) -> tuple[float, int]:
+        margin = 0 if line["step"] else _MARGIN / math.sqrt(line.get("validation_examples") or math.inf)
+        return line["validation_bpd"] - margin, line["step"]
+
+    return [step for _, step in sorted(rank(line) for line in lines if line.get("validation_bpd") is not None)]
 
 
 def has_stalled(lines: Sequence[Line], patience: int | None) -> bool:
-    """Whether that many evaluations have followed the best one."""
-    best = next(iter(best_steps(lines)), math.inf)
-    return 0 < (patience or 0) <= sum("validation_bpd" in line and line["step"] > best for line in lines)
+    """Whether that many evaluations have followed the lowest validation score."""
+    scores = [math.inf if (x := line["validation_bpd"]) is None else x for line in lines if "validation_bpd" in line]
+    return bool(scores and patience and len(scores) - 1 - scores.index(min(scores)) >= patience)
 
 
 def scan(path: epath.Path) -> Iterator[Line]:

@@ -79,6 +79,7 @@ def scores(job: Job, stop: StopRequest, step: int, state: TrainState) -> Line:
     line = {"step": step, "test_bpd": _score(network, params, test, stop), "test_examples": len(test)}
     if job.data.validation:
         line["validation_bpd"] = _score(network, params, job.data.validation, stop)
+        line["validation_examples"] = len(job.data.validation)
     if network.block_grid:
         line |= _attempt(stop, lambda: _grids(job, params))
     if step == job.total_steps:

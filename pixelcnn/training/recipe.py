@@ -58,12 +58,14 @@ def resolve(
     unless it is given again, or the config departs from its default. `staged` is a data file that the run will keep.
     """
     from pixelcnn import files
-    from pixelcnn.data.dataset import is_path
+    from pixelcnn.data.opening import is_path, require_unambiguous
     from pixelcnn.storage.models import continues_from, describe, lasting_name
     from pixelcnn.storage.run_directory import RunDirectory
     from pixelcnn.training import fine_tuning
 
     given = {name: config.check(name, value) for name, value in given.items()}
+    for name in config.DATASETS:
+        require_unambiguous(given.get(name) or ".")
     values = _values_of(base) if resume is None else _values_to_resume(resume, base, given)
     # A Python config has every setting, so it chooses only those in which it departs from the defaults.
     is_listed = isinstance(base, Mapping) or str(base).lower().endswith(".json")

@@ -167,14 +167,22 @@ def test_an_archive_for_each_split_keeps_its_classes_whatever_folder_was_packed(
     )
 
 
-@pytest.mark.parametrize(("loose", "warns"), [(1, True), (20, False)])
-def test_a_preview_beside_an_archive_gets_a_warning_and_the_unpacked_archive_does_not(loose, warns, tmp_path, capfd):
+@pytest.mark.parametrize("loose", [1, 20])
+def test_a_preview_beside_an_archive_is_refused_and_the_unpacked_archive_is_not(loose, tmp_path):
     images = np.random.default_rng(0).integers(0, 256, (20, 16, 16, 3), np.uint8)
     save_folder(tmp_path / "all", {"cat": images})
     save_folder(tmp_path / "data", {"cat": images[:loose]})
     shutil.make_archive(f"{tmp_path}/data/train", "zip", tmp_path / "all")
-    assert len(open_source(f"{tmp_path}/data").train) == loose
-    assert ("only the loose pictures" in capfd.readouterr().err) == warns
+    if loose == 1:
+        with pytest.raises(UserError, match="either the loose pictures"):
+            open_source(f"{tmp_path}/data")
+    assert len(open_source(f"{tmp_path}/data" + "::whole" * (loose == 1)).train) == loose
+
+
+def test_a_folder_with_a_built_in_data_sets_name_must_be_told_from_it(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(save_folder(tmp_path, {"photos": smooth_images(2)}))
+    for command in (["train"], ["evaluate", "cifar10-lean"]):
+        cli(*command, "--dataset=photos").assert_refused("./photos")
 
 
 @pytest.mark.parametrize(("version", "classes"), [(1, ("best", "cat", "dog")), (2, ("cat", "dog"))])

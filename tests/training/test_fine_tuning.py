@@ -8,6 +8,7 @@ import pytest
 import skimage.data
 
 import pixelcnn
+from pixelcnn.storage import metrics
 from pixelcnn.storage.run_directory import RunDirectory
 from pixelcnn.training import hooks, recipe
 from pixelcnn.training.job import Job
@@ -68,6 +69,14 @@ def test_it_stops_after_its_best_step_and_hands_that_over(best, last, unbroken, 
     assert (pixelcnn.load(run).fingerprint == pixelcnn.load(unbroken).fingerprint) == (best == 0)
     [row] = cli("report", run, "--json").json()["runs"]
     assert (row["status"], row["value"]) == ("finished", 5 + best)
+
+
+@pytest.mark.parametrize(("examples", "best"), [(3, 0), (60, 10)])
+def test_a_small_gain_replaces_the_parent_only_if_many_images_show_it(examples, best):
+    scores = {0: 2.901, 5: 2.895, 10: 2.891, 15: None, 20: 2.93}
+    lines = [{"step": step, "validation_bpd": x, "validation_examples": examples} for step, x in scores.items()]
+    assert metrics.best_steps(lines)[0] == best
+    assert [metrics.has_stalled(lines, patience) for patience in (2, 3, 0, None)] == [True, False, False, False]
 
 
 @pytest.mark.slow

@@ -183,8 +183,16 @@ def _account_for(unread: list[Entry], files: list[Entry], request: Request) -> N
     weighty = [entry for entry in others if archives.is_archive(entry) or entry.size > size]
     splits.require_accounted([entry.name for entry in weighty], [entry.name for entry in files], request)
     archive = max(filter(archives.is_archive, others), key=lambda entry: entry.size, default=None)
-    if archive and image_files.is_image(files[0]) and archive.size > 2 * size:
-        request.warn(f"only the loose pictures are read, not the larger {archive}: name it, or move them away")
+    if (
+        archive
+        and image_files.is_image(files[0])
+        and archive.size > 2 * size
+        and request.is_strict
+        and not request.whole
+    ):
+        raise UserError(
+            f"either the loose pictures or the larger {archive} could be the data: name one, or add ::whole"
+        )
 
 
 def _lists_splits(entry: Entry) -> bool:
