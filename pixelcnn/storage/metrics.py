@@ -18,7 +18,7 @@ Callback = Callable[[Line], object]
 
 DIVERGED_BPD = 100  # a uniform guess costs 8, and a freshly initialised network about 10
 
-_MARGIN = 0.04  # bits/dim, for one image
+_MARGIN = 0.025  # bits/dim, for one image
 _MAX_LINE_BYTES = 2**20
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_INT)]
 

@@ -17,7 +17,7 @@ from pixelcnn.storage.records import Description
 
 _RECIPE = {
     "optimizer": "muon_all",
-    "learning_rate": 0.001,
+    "learning_rate": 0.0003,
     "schedule": "constant",
     "cooldown_steps": 0,
     "beta1": 0.9,
