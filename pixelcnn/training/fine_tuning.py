@@ -31,8 +31,8 @@ NAMES = frozenset({*_RECIPE, *_FITTED, "validation_examples", "patience"})
 """What a preset, which is for training from scratch, leaves open on data that is new to the parent."""
 SIZES = frozenset({"image_size", "crop_size"})
 
-_PATIENCE, _EPOCHS = 4, 4
-_LEAST_STEPS, _MOST_STEPS = 300, 5000
+_PATIENCE, _EPOCHS = 4, 3
+_LEAST_STEPS, _MOST_STEPS = 200, 5000
 
 
 def adapted(settings: Settings, chosen: Collection[str], parent: Description) -> Settings:
@@ -78,14 +78,14 @@ def _sizes(images: Split, parent: Description) -> dict[str, int]:
 
 
 def _pace(settings: Settings, chosen: Collection[str], data: Dataset, examples: int, held: int) -> dict[str, int]:
-    """Small batches, and an evaluation about as often as keeps it to a quarter of the time."""
+    """Small batches, and an evaluation about as often as keeps it to a seventh of the time."""
     batch = min(max(examples // 256, 8), 64, max(examples, 1))
     batch = settings.batch_size if "batch_size" in chosen else 2 ** int(math.log2(batch))
     pixels = settings.image_size**2 if settings.image_size else data.train.each_size().prod(axis=1).mean()
     steps_an_image = pixels / (settings.crop_size**2 if settings.crop_size else pixels) / batch
     steps = min(max(round(_EPOCHS * examples * steps_an_image), _LEAST_STEPS), _MOST_STEPS)
     scored = held + len(data.validation or ()) + min(len(data.test), settings.eval_examples or len(data.test))
-    every = min(max(5 * round(scored * steps_an_image / 5), 5), steps // 4)
+    every = min(max(5 * round(2 * scored * steps_an_image / 5), 5), steps // 4)
     return {
         "batch_size": batch,
         "num_steps": steps,
