@@ -231,12 +231,17 @@ def name_files(arguments: argparse.Namespace, folder: Folder, names: Sequence[st
 
 
 def _require_outside_data(output: str, datasets: Sequence[str]) -> None:
-    from pixelcnn.data import folders
+    from pixelcnn.data import folders, image_files
     from pixelcnn.data.dataset import is_path
     from pixelcnn.data.source import Request
 
     for data in filter(is_path, datasets):
-        if folders.would_hold(Request.of(data).path, output):
+        if not folders.would_hold(Request.of(data).path, output):
+            continue
+        # Beside pictures, an array is not read.
+        if not (
+            output.lower().endswith(".npy") and any(map(image_files.is_image, Tree(Request.of(data).path).entries()[0]))
+        ):
             raise UserError(f"{output} is inside {data}, and would be read as part of that data: choose another output")
 
 

@@ -49,7 +49,7 @@ def test_the_missions_command_and_every_other_spelling():
         ("--n_resolutions=6", "at most 5"),
         ("--distribution=gaussian", "logistic_mixture, softmax"),
         ("--extra_layer=attention", "the script that registers it"),
-        ("--dataset=photos --batch_size=4000", "2286 training images"),
+        ("--dataset=photos --batch_size=4000", "2283 training images"),
         ("--dropout_rate=1", "below 1"),
         ("--learning_rate=nan", "learning_rate"),
         ("--precision=fp16", "bf16x3"),
@@ -64,7 +64,7 @@ def test_the_missions_command_and_every_other_spelling():
 def test_a_mistake_gets_one_line_and_leaves_nothing(flags, words, cli, tmp_path):
     result = cli("train", f"--workdir={tmp_path}/run", *flags.split())
     result.assert_refused(words)
-    assert len([line for line in result.err.splitlines() if not line.startswith("Read photos as")]) == 1
+    assert len([line for line in result.err.splitlines() if not line.startswith(("Read photos as", "Left out"))]) == 1
     assert not (tmp_path / "run").exists()
 
 

@@ -40,7 +40,7 @@ def test_a_file_is_replaced_only_with_overwrite(command, target, unbroken, cli, 
 
 
 @pytest.mark.parametrize(
-    "command", ["evaluate run --heatmaps=p/maps", "sample run --output=p/grid.png", "evaluate run --per_pixel=p/a.npy"]
+    "command", ["evaluate run --heatmaps=p/maps", "sample run --output=p/grid.png", "sample run --output=p/new/"]
 )
 def test_an_output_that_would_become_a_runs_data_is_refused(command, run_copy, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

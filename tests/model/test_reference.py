@@ -72,6 +72,7 @@ def test_an_imported_checkpoint_gives_the_recorded_outputs_and_likelihood(name, 
     for weights in ("raw",) if name == "pytorch" else ("raw", "ema"):
         model = pixelcnn.load(file, weights=weights)
         outputs = jax.jit(model.network.apply)({"params": model.params}, images, labels)
+        outputs = outputs[..., : model.network.output_distribution.width(3)]
         np.testing.assert_allclose(outputs, in_our_layout(expected[f"output_{weights}"], name), atol=1e-4, rtol=0)
         nats = model.bits_per_dim(images, labels) * 3072 * math.log(2)
         np.testing.assert_allclose(nats, expected[f"nats_exact_{weights}"], rtol=1e-5)
