@@ -37,6 +37,6 @@ def test_the_cached_path_gives_the_full_networks_parameters(case):
 
     (chosen, cached), full = both(random_params(network, shape[2]), images)
     np.testing.assert_array_equal(chosen, images)
-    error = np.abs(np.moveaxis(cached, 2, 0) - full)
+    error = np.abs(np.moveaxis(cached, 2, 0) - full[..., : network.output_distribution.width(shape[2])])
     # In `mixed` another order of summation flips a rounding now and then. In float32, most would be off by 1e-3.
     assert (np.median(error) if network.precision == "mixed" else error.max()) < 1e-4

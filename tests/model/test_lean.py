@@ -54,7 +54,8 @@ def moved_by_each_colour(network, params, shape):
     changed = image ^ 2 ** (network.n_bits - 1)
     images = np.where(np.arange(count) >= np.arange(count + 1)[:, None], changed, image).reshape(-1, *shape)
     labels = np.int32([0]) if network.n_classes else None
-    forward = jax.jit(lambda x: network.apply({"params": params}, x[None], labels))
+    width = network.output_distribution.width(shape[2])
+    forward = jax.jit(lambda x: network.apply({"params": params}, x[None], labels)[..., :width])
     outputs = np.array([forward(one) for one in images]).reshape(count + 1, count, -1)
     return (outputs != outputs[-1]).any(axis=-1)[:-1].T
 
@@ -136,6 +137,7 @@ def test_the_wavefront_gives_the_whole_networks_outputs(shape, options):
         return network.decode(params, images.shape, labels, choose), network.apply({"params": params}, images, labels)
 
     (chosen, outputs), whole = both(params_of(network, shape[2]), images)
+    whole = whole[..., : network.output_distribution.width(shape[2])]
     np.testing.assert_array_equal(chosen, images)
     np.testing.assert_allclose(np.moveaxis(outputs, 2, 0), whole, atol=1e-3, rtol=0)  # the means are in levels
 
