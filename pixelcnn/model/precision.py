@@ -29,7 +29,7 @@ class Backend:
     """
 
     # Products.
-    has_bfloat16: bool = True  # or else rounded operands stay in float32
+    narrows_results: bool = True  # a product in `mixed` gives bfloat16. A CPU's compiler would then widen its operands.
     modes: Mapping[str, str] = dataclasses.field(default_factory=dict)  # XLA's cheapest exact precision, if not HIGHEST
     has_bf16x3: bool = False  # or else it is imitated with three products
     convolutions: str = "plain"  # "cpu" and "cudnn" are the faster ways of `model.convolution`
@@ -48,7 +48,7 @@ class Backend:
 
 
 BACKENDS = {
-    "cpu": Backend(has_bfloat16=False, convolutions="cpu", loops_over_blocks=True, numbers_kept=20),
+    "cpu": Backend(narrows_results=False, convolutions="cpu", loops_over_blocks=True, numbers_kept=20),
     "gpu": Backend(
         modes=dict.fromkeys(("tf32", "bf16x3", "bf16", "mixed"), "DEFAULT"),
         convolutions="cudnn",
@@ -82,8 +82,9 @@ class Arithmetic:
         return BACKENDS.get(self.platform, Backend())
 
     @property
-    def uses_bfloat16(self) -> bool:
-        return self.backend.has_bfloat16 and not self.wide
+    def for_convolutions(self) -> "Arithmetic":
+        """A CPU has bfloat16 matrix products, but Winograd's convolution adds its operands before it multiplies."""
+        return dataclasses.replace(self, wide=self.wide or self.backend.convolutions == "cpu")
 
     def operand(self, x: Array) -> Operand:
         if self.name == "tf32":
@@ -104,7 +105,7 @@ class Arithmetic:
 
         `mixed` rounds the result to bfloat16, unless it is not `whole` but a term of a longer sum.
         """
-        narrow = whole and self.name == "mixed" and self.uses_bfloat16
+        narrow = whole and self.name == "mixed" and self.backend.narrows_results and not self.wide
         product = functools.partial(
             product,
             precision=self.lax_precision,
@@ -175,7 +176,7 @@ class Arithmetic:
 
     def _bfloat16(self, x: Array) -> Array:
         # The cast alone is not enough: the GPU's compiler removes it before a convolution with a float32 result.
-        return _round(x).astype(jnp.bfloat16) if self.uses_bfloat16 else _round(x)
+        return _round(x) if self.wide else _round(x).astype(jnp.bfloat16)
 
 
 @dataclasses.dataclass(frozen=True)

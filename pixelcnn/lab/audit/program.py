@@ -72,7 +72,7 @@ def check_precision(text: str, policy: Policy) -> Check:
 
 def check_types(text: str, policy: Policy) -> Check:
     found = set(re.findall(r"tensor<(?:\d+x)*([a-z]\w*)", text))
-    narrow = policy.platform != "cpu" and policy.name in ("bf16x3", "bf16", "mixed")
+    narrow = policy.name in ("bf16x3", "bf16", "mixed")
     stray = found - _INTEGERS - {"f32"} - ({"bf16"} if narrow else set())
     detail = f"with 64-bit types switched on, the step uses {', '.join(sorted(found))}; "
     return Check("types", not stray, detail + f"unintended: {', '.join(sorted(stray)) or 'none'}")

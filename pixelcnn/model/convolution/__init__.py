@@ -27,7 +27,7 @@ def convolve(
     arithmetic: Arithmetic,
 ) -> Float[Array, "batch new_rows new_columns outputs"]:
     """A stride-1 cross-correlation: what `Arithmetic.bilinear` would compute, in each device's fastest way."""
-    return _convolve(x, kernel, padding, arithmetic)
+    return _convolve(x, kernel, padding, arithmetic.for_convolutions)
 
 
 def convolve_operands(

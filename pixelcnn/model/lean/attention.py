@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from pixelcnn.model.lean.features import Neighbourhood, joined, log_size, soft_clip
 from pixelcnn.model.lean.grid import WINDOW, Colours, Grid
-from pixelcnn.model.lean.layers import Dense, Guess, normalized, product
+from pixelcnn.model.lean.layers import Dense, Guess, normalized, product, transposed
 from pixelcnn.model.precision import Arithmetic
 
 _SIZE = 32  # of a query, a key and a value
@@ -40,7 +40,7 @@ class Attention(nn.Module):
             return jnp.concatenate([_placed(keys + own[0], grid), values + own[1], ones], axis=1)
 
         def attend(queries: Array, entries: Array, nearness: Array) -> Array:
-            scores = product(lax.optimization_barrier(entries[..., :_SIZE, :].mT), queries, self.arithmetic)
+            scores = product(transposed(entries[..., :_SIZE, :]), queries, self.arithmetic)
             return product(entries[..., _SIZE:, :], jnp.exp(scores) * nearness, self.arithmetic)
 
         sums = grid.attend(_placed(queries, grid), entries, attend)

@@ -22,7 +22,7 @@ _TAPS = NEIGHBOURS[:4]
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def product(kernel: Float[Array, "*n out in"], x: Float[Array, "*n in pixels"], arithmetic: Arithmetic) -> Array:
-    """What `Arithmetic.bilinear` would compute, with bfloat16 operands where the device has them."""
+    """What `Arithmetic.bilinear` would compute, with the operands held in bfloat16 where the arithmetic allows."""
     return _forward(kernel, x, arithmetic)[0]
 
 
@@ -33,13 +33,16 @@ def _forward(kernel: Array, x: Array, arithmetic: Arithmetic) -> tuple[Array, tu
 
 def _backward(arithmetic: Arithmetic, operands: tuple[Operand, Operand], cotangent: Array) -> tuple[Array, Array]:
     (kernel, x), dy = operands, arithmetic.gradient_operand(cotangent)
-    # Folded into the product, the transpose would halve its rate on a CPU.
-    transposed = lax.optimization_barrier(tuple(part.mT for part in kernel))
     to_kernel = arithmetic.multiply(functools.partial(jnp.einsum, "...op,...ip->...oi"), dy, x)
-    return to_kernel, arithmetic.multiply(jnp.matmul, transposed, dy)
+    return to_kernel, arithmetic.multiply(jnp.matmul, tuple(map(transposed, kernel)), dy)
 
 
 product.defvjp(_forward, _backward)
+
+
+def transposed(x: Array) -> Array:
+    """As a copy. A CPU multiplies at half the rate if the transpose is folded into the product, or is only a layout."""
+    return lax.optimization_barrier(x.mT.ravel()).reshape(x.mT.shape)
 
 
 class Dense(nn.Module):

@@ -170,6 +170,6 @@ class PixelCNN(Network):
         )
         pixels = sum(math.ceil(rows / 2**i) * math.ceil(columns / 2**i) for i in range(self.n_resolutions))
         features = (4 * blocks + 2) * pixels * math.ceil(self.n_feature / policy.backend.lanes) * policy.backend.lanes
-        size = 2.5 if policy.name == "mixed" and policy.backend.has_bfloat16 else 4
+        size = 2.5 if policy.name == "mixed" and policy.backend.narrows_results else 4
         training = int(features * policy.backend.numbers_kept * size * (1.6 if policy.name == "bf16x3" else 1))
         return cost.Memory(training + scoring, scoring, 4 * columns * (self.n_feature * 80 * (blocks + 1) + 8 * rows))

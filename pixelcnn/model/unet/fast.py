@@ -57,7 +57,7 @@ class FastOps(paper.Ops):
     def arithmetic(self, layer: Conv | None = None) -> Arithmetic:
         owner = layer and layer.parent
         group = "stem" if isinstance(owner, paper.Stem) else "head" if isinstance(owner, paper.Head) else None
-        return self.policy.arithmetic(group or LEVELS[self.depth], self.in_block)
+        return self.policy.arithmetic(group or LEVELS[self.depth], self.in_block).for_convolutions
 
     def weight_norm(self, direction: Array, gain: Array) -> Array:
         return direction if self.is_normalized else weight_norm(direction, gain)
