@@ -30,6 +30,7 @@ class Backend:
 
     # Products.
     narrows_results: bool = True  # a product in `mixed` gives bfloat16. A CPU's compiler would then widen its operands.
+    casts_by_bits: bool = False  # the compiler's cast to bfloat16 would round a second time, which is slow on a CPU
     modes: Mapping[str, str] = dataclasses.field(default_factory=dict)  # XLA's cheapest exact precision, if not HIGHEST
     has_bf16x3: bool = False  # or else it is imitated with three products
     convolutions: str = "plain"  # "cpu" and "cudnn" are the faster ways of `model.convolution`
@@ -48,7 +49,9 @@ class Backend:
 
 
 BACKENDS = {
-    "cpu": Backend(narrows_results=False, convolutions="cpu", loops_over_blocks=True, numbers_kept=20),
+    "cpu": Backend(
+        narrows_results=False, casts_by_bits=True, convolutions="cpu", loops_over_blocks=True, numbers_kept=20
+    ),
     "gpu": Backend(
         modes=dict.fromkeys(("tf32", "bf16x3", "bf16", "mixed"), "DEFAULT"),
         convolutions="cudnn",
@@ -176,7 +179,12 @@ class Arithmetic:
 
     def _bfloat16(self, x: Array) -> Array:
         # The cast alone is not enough: the GPU's compiler removes it before a convolution with a float32 result.
-        return _round(x) if self.wide else _round(x).astype(jnp.bfloat16)
+        x = _round(x)
+        if self.wide:
+            return x
+        if self.backend.casts_by_bits:
+            return (x.view(jnp.uint32) >> 16).astype(jnp.uint16).view(jnp.bfloat16)
+        return x.astype(jnp.bfloat16)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -234,7 +242,7 @@ def resolve(precision: str, device: Any) -> str:
     return "tf32" if has_tensor_cores(device) else "fp32"
 
 
-def describe(precision: str, device: Any) -> str:
+def describe(precision: str, device: Any, network: str = "unet") -> str:
     """One line for people on what `precision` means on this device."""
     name = resolve(precision, device)
     meaning = {
@@ -250,4 +258,7 @@ def describe(precision: str, device: Any) -> str:
         or (has_tensor_cores(device) and name != "bf16x3")
     )
     title = name if name == precision else f"{precision}, which here is {name}"
-    return f"{title}: {meaning} ({'native' if native else 'imitated by rounding'})"
+    how = "native" if native else "imitated by rounding"
+    if device.platform == "cpu" and network == "lean" and name in ("bf16", "mixed"):
+        how = "native if the processor has bfloat16 instructions"
+    return f"{title}: {meaning} ({how})"

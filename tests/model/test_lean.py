@@ -1,8 +1,10 @@
 """The lean network. What could hide a leak is checked on trained weights."""
 
+import re
 import shutil
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -101,15 +103,47 @@ def test_a_cell_reads_its_first_pixel_and_gives_each_of_its_pixels_a_part():
     np.testing.assert_array_equal(found.reshape(2, 3, 5), expected)
 
 
+def three_products(name, outputs, inputs, pixels):
+    """A function that gives them, and its arguments."""
+
+    def products(kernel, x, dy):
+        y, backward = jax.vjp(lambda *both: layers.product(*both, Arithmetic(name, "cpu")), kernel, x)
+        return y, *backward(dy)
+
+    shapes = (outputs, inputs), (inputs, pixels), (outputs, pixels)
+    return jax.jit(products), [np.random.default_rng(0).standard_normal(shape, np.float32) for shape in shapes]
+
+
+@pytest.mark.parametrize("sizes", [(5, 7, 9), (96, 64, 128)])  # a CPU has other kernels for large products
 @pytest.mark.parametrize("name", ARITHMETICS)
-def test_a_layers_three_products_are_in_the_named_arithmetic(name):
-    kernel, x, dy = (np.random.default_rng(0).standard_normal(s, np.float32) for s in ((5, 7), (7, 9), (5, 9)))
-    y, backward = jax.vjp(lambda *both: layers.product(*both, Arithmetic(name, "cpu")), kernel, x)
+def test_a_layers_three_products_are_in_the_named_arithmetic(name, sizes):
+    products, (kernel, x, dy) = three_products(name, *sizes)
+    results = products(kernel, x, dy)
     bits = {"tf32": 10, "bf16": 7, "mixed": 7}.get(name, 23)
     kernel, x, rounded = (arithmetic.round_to(one, bits) for one in (kernel, x, dy))
-    for found, exact in zip((y, *backward(dy)), (kernel @ x, rounded @ x.T, kernel.T @ rounded), strict=True):
-        expected = arithmetic.round_to(exact, 7) if name == "mixed" else exact
-        assert relative_error(found, expected) < (2e-5 if name == "bf16x3" else 1e-6)
+    for found, exact in zip(results, (kernel @ x, rounded @ x.T, kernel.T @ rounded), strict=True):
+        if name == "mixed":  # a float32 sum may lie on the other side of a tie
+            assert np.mean(found == arithmetic.round_to(exact, 7)) > 0.999
+        else:
+            assert relative_error(found, exact) < (2e-5 if name == "bf16x3" else 1e-6)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU's compiled program")
+@pytest.mark.parametrize("name", ["bf16", "mixed"])
+def test_a_cpu_widens_the_operands_of_all_three_products_or_of_none(name):
+    """Which of the two it is depends on the processor. A transposed operand can make it widen only one product's."""
+    products, arguments = three_products(name, 96, 64, 128)
+    text = products.lower(*arguments).compile().as_text()
+    types = dict(re.findall(r"(%\S+) = (\w+)\[", text))
+    operands = [types[one] for pair in re.findall(r" dot\((%\S+), (%\S+)\)", text) for one in pair]
+    assert operands in (["bf16"] * 6, ["f32"] * 6)
+
+
+def test_a_cast_by_bits_is_the_ordinary_cast():
+    special = [np.nan, np.inf, -np.inf, 0.0, -0.0, 3.4e38, 1 + 2**-8, 1 + 3 * 2**-8]  # the last two are ties
+    x = np.float32([*special, *np.random.default_rng(0).standard_normal(1000)])
+    [found] = Arithmetic("bf16", "cpu").operand(jnp.asarray(x))
+    np.testing.assert_array_equal(np.float32(found), np.float32(x.astype(jnp.bfloat16)))
 
 
 @pytest.mark.parametrize(
