@@ -20,7 +20,8 @@ _SHORTEST_KERNEL_SECONDS = 2e-6
 
 def here(flops: float, policy: Policy) -> float:
     """Seconds for that much of a step on one local device, from the time of a matrix product."""
-    side, arithmetic = 1024 if policy.platform == "cpu" else 8192, policy.arithmetic("body", in_block=True)
+    side = 1024 if policy.platform == "cpu" else 8192
+    arithmetic = policy.arithmetic("body", in_block=True).for_convolutions  # the slower kind of product, on a CPU
     square = jax.jit(lambda x: arithmetic.multiply(jnp.matmul, arithmetic.operand(x), arithmetic.operand(x)))
     x = jax.device_put(np.ones((side, side), np.float32))
     seconds = min(timeit.repeat(lambda: square(x).block_until_ready(), number=1, repeat=4))

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from pixelcnn.model.lean.features import Neighbourhood, joined, log_size, soft_clip
 from pixelcnn.model.lean.grid import WINDOW, Colours, Grid
-from pixelcnn.model.lean.layers import Dense, Guess, normalized, product, transposed
+from pixelcnn.model.lean.layers import Dense, Guess, normalized, product
 from pixelcnn.model.precision import Arithmetic
 
 _SIZE = 32  # of a query, a key and a value
@@ -31,17 +31,17 @@ class Attention(nn.Module):
         )
         from_own = Dense(2 * heads * _SIZE, self.arithmetic, 0.4, use_bias=False, name="own")
 
-        def entries(colours: Colours) -> Float[Array, "heads key+value+1 pixels"]:
+        def entries(colours: Colours) -> tuple[Array, Array]:
             """These see the pixel's own colours, so only later pixels may read them."""
             residual = near.residual(colours) / near.spread
             error = guess.error(near, colours) if guess else residual
             own = from_own(joined([soft_clip(error), log_size(error), soft_clip(residual)])).reshape(2, *keys.shape)
             ones = jnp.ones_like(keys[:, :1])  # their weighted sum is the softmax's denominator
-            return jnp.concatenate([_placed(keys + own[0], grid), values + own[1], ones], axis=1)
+            return _placed(keys + own[0], grid), jnp.concatenate([values + own[1], ones], axis=1)
 
-        def attend(queries: Array, entries: Array, nearness: Array) -> Array:
-            scores = product(transposed(entries[..., :_SIZE, :]), queries, self.arithmetic)
-            return product(entries[..., _SIZE:, :], jnp.exp(scores) * nearness, self.arithmetic)
+        def attend(queries: Array, keys: Array, values: Array, nearness: Array) -> Array:
+            scores = product(keys, queries, self.arithmetic)
+            return product(values, jnp.exp(scores) * nearness, self.arithmetic)
 
         sums = grid.attend(_placed(queries, grid), entries, attend)
         found = joined([sums[:, :-1] / (sums[:, -1:] + _SINK)])

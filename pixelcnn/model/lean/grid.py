@@ -26,8 +26,11 @@ OfColours = Callable[[Colours], Array]
 Patterns = Sequence[Float[np.ndarray, "n hypotheses length"]]
 """One array that varies with the column, and one that varies with the row."""
 
-Attend = Callable[[Array, Array, Array], Array]
-"""Takes queries (..., n, queries), entries (..., m, keys) and weights (..., keys, queries). Gives (..., o, queries)."""
+Entries = Callable[[Colours], tuple[Float[Array, "heads n pixels"], Float[Array, "heads m pixels"]]]
+"""Attention's keys and values, which depend on each pixel's own colours."""
+
+Attend = Callable[[Array, Array, Array, Array], Array]
+"""From queries (..., n, Q), keys (..., K, n), values (..., m, K) and weights (..., K, Q) to sums (..., m, Q)."""
 
 LEFT, ABOVE = (0, -1), (-1, 0)
 SKEW = 3  # all pixels with the same column + SKEW * row can be drawn together
@@ -43,11 +46,17 @@ def nearness(down: Array, right: Array) -> Array:
     return jnp.where(earlier, lax.rsqrt((1 + down**2 + right**2).astype(jnp.float32)), jnp.float32(0))
 
 
+def transposed(x: Array) -> Array:
+    """As a copy. A CPU multiplies at half the rate if the transpose is folded into the product, or is only a layout."""
+    return lax.optimization_barrier(x.mT.ravel()).reshape(x.mT.shape)
+
+
 class Grid(abc.ABC):
     shape: Sequence[int]  # the batch, rows and columns of the images
     row: Array  # of each pixel
     column: Array
     columns: Array | int  # in its image
+    is_needed: Array | None = None  # a sampler's coarse grid says here whether anything will read this step's results
 
     def around(self, x: OfColours, steps: Sequence[Step], outside: ArrayLike = 0) -> list[Array]:
         """For each step, x at that neighbour of each pixel."""
@@ -83,8 +92,8 @@ class Grid(abc.ABC):
         """Each pattern at each pixel, averaged over the hypotheses."""
 
     @abc.abstractmethod
-    def attend(self, queries: Float[Array, "heads n pixels"], entries: OfColours, attend: Attend) -> Array:
-        """Applies `attend` to the entries (heads, m, pixels) of each pixel's `WINDOW`, weighted by `nearness`."""
+    def attend(self, queries: Float[Array, "heads n pixels"], entries: Entries, attend: Attend) -> Array:
+        """Applies `attend` to the entries of each pixel's `WINDOW`, weighted by `nearness`."""
 
     @abc.abstractmethod
     def _shifted(self, x: OfColours, steps: Sequence[Step]) -> list[Array]: ...
@@ -125,7 +134,7 @@ class Whole(Grid):
         return images[:, :rows, :columns].reshape(x.shape[1], -1)
 
     def correlate_above(self, x: OfColours, patterns: Patterns) -> Array:
-        along, down = self._without_padding(x).reshape(2, -1, *self.shape)
+        along, down = self._without_padding(x(self.colours)).reshape(2, -1, *self.shape)
         with in_float32("block_grid"):
             along = jnp.einsum("nbrc,nhc->hbr", along, patterns[0])
             down = jnp.einsum("nbr,nhr->hbr", down.sum(axis=-1), patterns[1])
@@ -139,7 +148,7 @@ class Whole(Grid):
             down = jnp.einsum("hbr,nhr->nbr", down, patterns[1])
         return jnp.stack(jnp.broadcast_arrays(along, down[..., None])).reshape(2, len(along), -1)
 
-    def attend(self, queries: Array, entries: OfColours, attend: Attend) -> Array:
+    def attend(self, queries: Array, entries: Entries, attend: Attend) -> Array:
         batch, rows, columns = self.shape
         high, wide = min(rows, WINDOW), min(columns, WINDOW)
         down, across = math.ceil(rows / high), math.ceil(columns / wide)
@@ -151,19 +160,21 @@ class Whole(Grid):
             )
             return x.transpose(2, 3, 5, 0, 1, 4, 6).reshape(batch, down, across, *x.shape[:2], -1)
 
-        queries, held = to_windows(queries), to_windows(self._without_padding(entries))
+        keys, values = (to_windows(self._without_padding(x)) for x in entries(self.colours))
+        queries, keys = to_windows(queries), transposed(keys)
         row, column = jnp.indices((high, wide), jnp.int32).reshape(2, -1)
         parts = []
         for start in range(0, high * wide, _QUERY_ROWS * wide):
             asking, seen = slice(start, start + _QUERY_ROWS * wide), slice(start + _QUERY_ROWS * wide)
             weights = nearness(row[seen, None] - row[asking], column[seen, None] - column[asking])
-            parts.append(attend(queries[..., asking], held[..., seen], lax.optimization_barrier(weights)))
+            weights = lax.optimization_barrier(weights)
+            parts.append(attend(queries[..., asking], keys[..., seen, :], values[..., seen], weights))
         found = jnp.concatenate(parts, axis=-1).reshape(batch, down, across, -1, high, wide).transpose(3, 0, 1, 4, 2, 5)
         found = found.reshape(-1, batch, down * high, across * wide)[..., :rows, :columns]
         return found.reshape(queries.shape[3], -1, len(self.row))
 
-    def _without_padding(self, x: OfColours) -> Array:
-        return x(self.colours) if self._widths is None else jnp.where(self.column < self.columns, x(self.colours), 0)
+    def _without_padding(self, x: Array) -> Array:
+        return x if self._widths is None else jnp.where(self.column < self.columns, x, 0)
 
     def _shifted(self, x: OfColours, steps: Sequence[Step]) -> list[Array]:
         # Whatever comes from another row's end, or from another image, `around` then replaces.

@@ -13,7 +13,7 @@ from jaxtyping import Float, Key
 
 from pixelcnn.model.distribution import random_words
 from pixelcnn.model.lean.features import NEIGHBOURS, Neighbourhood, Planes, joined, log_size, soft_clip
-from pixelcnn.model.lean.grid import ABOVE, CELL, LEFT, Colours, Grid
+from pixelcnn.model.lean.grid import ABOVE, CELL, LEFT, Colours, Grid, transposed
 from pixelcnn.model.precision import Arithmetic, Operand
 
 _EXPANSION = 2  # a block's hidden width over the stream's
@@ -40,23 +40,22 @@ def _backward(arithmetic: Arithmetic, operands: tuple[Operand, Operand], cotange
 product.defvjp(_forward, _backward)
 
 
-def transposed(x: Array) -> Array:
-    """As a copy. A CPU multiplies at half the rate if the transpose is folded into the product, or is only a layout."""
-    return lax.optimization_barrier(x.mT.ravel()).reshape(x.mT.shape)
-
-
 class Dense(nn.Module):
-    """`scale` is the deviation of its first outputs, for inputs of deviation 1."""
+    """`scale` is the deviation of its first outputs, for inputs of deviation 1. `is_needed` is as in `Grid`."""
 
     features: int
     arithmetic: Arithmetic
     scale: float = 1.0
     use_bias: bool = True
+    is_needed: Array | None = None
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         draw = nn.initializers.normal(self.scale / math.sqrt(len(x)))
-        y = product(self.param("kernel", draw, (self.features, len(x)), jnp.float32), x, self.arithmetic)
+        kernel = self.param("kernel", draw, (self.features, len(x)), jnp.float32)
+        multiply = functools.partial(product, kernel, x, self.arithmetic)
+        skip = functools.partial(jnp.zeros, (self.features, x.shape[1]), jnp.float32)
+        y = multiply() if self.is_needed is None else lax.cond(self.is_needed, multiply, skip)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, self.features, jnp.float32)[:, None]
         return y
@@ -98,7 +97,7 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, grid: Grid, dropout: Dropout, place: Sequence[Array] = ()) -> Array:
-        dense, width = functools.partial(Dense, arithmetic=self.arithmetic), len(x)
+        dense, width = functools.partial(Dense, arithmetic=self.arithmetic, is_needed=grid.is_needed), len(x)
         if self.number and (share := width // 4):
             # Running means tell a pixel of the image's noise and colour, at almost no cost.
             both, along, down = jnp.split(normalized(x)[width - 3 * share :], 3)
@@ -179,11 +178,12 @@ class Coarse(nn.Module):
     @nn.compact
     def __call__(self, x: Array, grid: Grid, dropout: Dropout) -> Array:
         width, y, cells = len(x), normalized(x), grid.cells()
+        dense = functools.partial(Dense, arithmetic=self.arithmetic, is_needed=cells.is_needed)
         read = joined([grid.first_in_cells(one) for one in (y, *grid.around(lambda _: y, NEIGHBOURS[:3]))])
-        z = Dense(width, self.arithmetic, name="down")(read)
+        z = dense(width, name="down")(read)
         z = Block(self.arithmetic, 0, name="before")(z, cells, dropout.part(0))
         if self.levels > 1:
             z = Coarse(self.arithmetic, self.levels - 1, name="coarse")(z, cells, dropout.part(1))
         z = Block(self.arithmetic, 0, name="after")(z, cells, dropout.part(2))
-        found = Dense(len(CELL) * width, self.arithmetic, 0.3, use_bias=False, name="up")(normalized(z))
+        found = dense(len(CELL) * width, scale=0.3, use_bias=False, name="up")(normalized(z))
         return x + grid.from_cells(found.reshape(len(CELL), width, -1))

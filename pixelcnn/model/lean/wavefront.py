@@ -16,11 +16,13 @@ from pixelcnn.model.lean.grid import (
     WINDOW,
     Attend,
     Colours,
+    Entries,
     Grid,
     OfColours,
     Patterns,
     Step,
     nearness,
+    transposed,
 )
 from pixelcnn.model.precision import in_float32
 
@@ -72,6 +74,8 @@ class Wavefront(Grid):
         cells = copy.copy(self)
         cells.row, cells.column, cells.columns = self.row // 2, self.column // 2, (self.columns + 1) // 2
         cells._stride *= 2
+        if len(self.rows_of_lanes) == 1:  # of several lanes, nearly always one counts
+            cells.is_needed = (self.rows_of_lanes[0] | self.columns_of_lanes[0]) % cells._stride == 0
         return cells
 
     def first_in_cells(self, x: Array) -> Array:
@@ -87,7 +91,7 @@ class Wavefront(Grid):
     def correlate_above(self, x: OfColours, patterns: Patterns) -> Array:
         def with_this_pixel(colours: Colours) -> Array:
             with in_float32("block_grid"):
-                return jnp.stack([so_far + self._here(patterns).mT @ x(colours), above])
+                return jnp.stack([so_far + transposed(self._here(patterns)) @ x(colours), above])
 
         so_far = above = jnp.zeros((2, patterns[0].shape[1], self.batch), jnp.float32)  # for the memory's shape
         [[so_far, above]] = self._history(with_this_pixel, 1)
@@ -98,17 +102,23 @@ class Wavefront(Grid):
         with in_float32("block_grid"):
             return self._here(patterns) @ belief
 
-    def attend(self, queries: Array, entries: OfColours, attend: Attend) -> Array:
+    def attend(self, queries: Array, entries: Entries, attend: Attend) -> Array:
         _, rows, columns = self.shape
         high, wide, row, column = min(rows, WINDOW), min(columns, WINDOW), self.row[0], self.column[0]
-        ring = self._history(entries, high * columns)
         left = column // wide * wide
         first = jnp.minimum(left, columns - wide)  # the slice of a window that the edge cuts begins before it
-        held = lax.dynamic_slice_in_dim(ring.reshape(high, columns, *ring.shape[1:]), first, wide, axis=1)
+
+        def window(which: int, axis: int) -> Array:
+            """With its pixels along `axis`, where the product wants them, so that no step copies them all."""
+            ring = self._history(lambda colours: jnp.moveaxis(entries(colours)[which], -1, 0), high * columns, axis)
+            before, after = ring.shape[:axis], ring.shape[axis + 1 :]
+            held = lax.dynamic_slice_in_dim(ring.reshape(*before, high, columns, *after), first, wide, axis + 1)
+            return held.reshape(*before, -1, *after)
+
         rows_held, columns_held = jnp.indices((high, wide), jnp.int32).reshape(2, -1, 1)
         weights = nearness(rows_held - row % high, first + columns_held - column) * (first + columns_held >= left)
-        held = held.reshape(-1, *ring.shape[1:]).transpose(3, 1, 2, 0)
-        return attend(queries.transpose(2, 0, 1)[..., None], held, weights)[..., 0].transpose(1, 2, 0)
+        sums = attend(jnp.moveaxis(queries, -1, 0)[..., None], window(0, axis=2), window(1, axis=3), weights)
+        return jnp.moveaxis(sums[..., 0], 0, -1)
 
     def _here(self, patterns: Patterns) -> Float[Array, "2 n hypotheses"]:
         places = self.column[0], self.row[0]
@@ -121,14 +131,14 @@ class Wavefront(Grid):
         past = (ring[(self._time - lag) % len(ring)] for lag in lags)
         return [jnp.roll(one, -down * self.batch, -1) for one, (down, _) in zip(past, steps, strict=True)]
 
-    def _history(self, x: OfColours, length: int) -> Float[Array, "length ..."]:
-        """x at the last `length` times, with time t at index t % length.
+    def _history(self, x: OfColours, length: int, axis: int = 0) -> Array:
+        """x at the last `length` times, with time t at index t % length of a new `axis`.
 
         The newest value goes in at the start of the next step, before any read, so that XLA need not copy the ring.
         """
         if self._memory is None:
-            ring = jnp.zeros((length, *x(self.blank).shape), jnp.float32)
+            ring = jnp.moveaxis(jnp.zeros((length, *x(self.blank).shape), jnp.float32), 0, axis)
         else:
-            ring = lax.dynamic_update_index_in_dim(*self._memory[len(self._looks)], (self._time - 1) % length, 0)
+            ring = lax.dynamic_update_index_in_dim(*self._memory[len(self._looks)], (self._time - 1) % length, axis)
         self._looks.append((ring, x))
         return ring
