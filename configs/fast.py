@@ -2,7 +2,7 @@
 
     python train.py --config=fast
 
-140,400 steps. It won the races of a small model in docs/training.md, and is unproven at full size.
+140,400 steps. It beat the default recipe in short runs of a small model, and is untried at full size.
 """
 
 from pixelcnn.config import ConfigDict, default_config

@@ -2,7 +2,7 @@
 
     python train.py --config=flax_example
 
-It published its score (README.md) after 38 hours on eight V100s. It has not been run here.
+It published its score (docs/results.md) after 38 hours on eight V100s. It has not been run here.
 """
 
 from pixelcnn.config import ConfigDict, default_config

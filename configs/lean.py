@@ -1,8 +1,8 @@
-"""The best CIFAR-10 score that we have found in 15 minutes on 2 cores, from launch to exit.
+"""The lean network on CIFAR-10, in 15 minutes on 2 cores from launch to exit. Its model can also compress pictures.
 
     python train.py --config=lean
 
-docs/lean.md has its score.
+docs/results.md has its score.
 """
 
 from pixelcnn.config import ConfigDict, default_config

@@ -2,7 +2,8 @@
 
     python train.py --config=lean_gpu
 
-docs/learning.md gives the reasons for its settings, and predicts its score.
+Its size is extrapolated from smaller runs, and is a multiple of the tensor cores' tiles. docs/results.md predicts its
+score.
 """
 
 from pixelcnn.config import ConfigDict, default_config

@@ -2,7 +2,8 @@
 
     python train.py --config=record
 
-docs/lean.md gives its cost and the reasons for its settings.
+It takes 1.5e16 FLOP. On a processor with no bfloat16 instructions, add --precision=fp32. The rate is constant until the
+cool-down, so the run can be made longer.
 """
 
 from pixelcnn.config import ConfigDict, default_config
@@ -18,22 +19,23 @@ def get_config() -> ConfigDict:
         block_grid=True,
         attention_layers=4,
         dropout_rate=0.0,
+        precision="bf16",
         batch_size=32,
-        microbatch_size=2,
-        num_steps=11400,
+        microbatch_size=1,
+        num_steps=17000,
         optimizer="muon_all",
         learning_rate=0.004,
         weight_decay=0.08,
         schedule="constant",
         warmup_steps=100,
-        cooldown_steps=4500,
+        cooldown_steps=6800,
         beta1=0.9,
         beta2=0.99,
         clip_norm=1.0,
         polyak_decay=0.998,
         validation_examples=1000,
         log_every_steps=25,
-        eval_every_steps=2850,
+        eval_every_steps=4250,
         sample_every_steps=0,
         checkpoint_every_steps=1000,
         keep_every_steps=1000,

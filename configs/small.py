@@ -2,7 +2,7 @@
 
     python train.py --config=small
 
-It takes under half an hour on 2 cores. docs/learning.md has its score.
+It takes under half an hour on 2 cores. docs/results.md has its score.
 """
 
 from pixelcnn.config import ConfigDict, default_config

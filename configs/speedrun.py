@@ -2,7 +2,8 @@
 
     python train.py --config=speedrun
 
-docs/learning.md gives the reason for each setting.
+It has three resolutions, since published networks with a small receptive field stop above 3.0. docs/results.md
+estimates its time.
 """
 
 from pixelcnn.config import ConfigDict, default_config

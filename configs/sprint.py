@@ -2,7 +2,7 @@
 
     python train.py --config=sprint
 
-docs/learning.md has its score, and the reason for each setting.
+docs/results.md has its score.
 """
 
 from pixelcnn.config import ConfigDict, default_config

@@ -1,4 +1,4 @@
-"""The parts that are chosen by name: ours, and those that a user's script adds (docs/changing.md)."""
+"""The parts that are chosen by name: ours, and those that a user's script adds (docs/extending.md)."""
 
 import os
 import pkgutil

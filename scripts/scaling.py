@@ -1,6 +1,6 @@
-"""Plots the table of test scores against training FLOP in docs/learning.md.
+"""Plots the tables of test scores against training FLOP in docs/results.md.
 
-python scripts/scaling.py docs/learning.md docs/scaling.png
+python scripts/scaling.py docs/results.md docs/scaling.png
 """
 
 import argparse
@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from pixelcnn import files
 from pixelcnn.lab import published
 
-_ROW = r"^\| `(\w+)` \|.*\| ([\d.]+e\d+) \| ([\d.]+) \|$"  # network, flags, FLOP, score
+_ROW = r"\| (`[^|]+) \| ([\d.]+e\d+) \| \**([\d.]+)"  # network, FLOP, score
 
 
 def main() -> None:
@@ -20,13 +20,13 @@ def main() -> None:
     parser.add_argument("page", type=Path)
     parser.add_argument("output")
     options = parser.parse_args()
-    rows = re.findall(_ROW, options.page.read_text(), re.MULTILINE)
+    rows = re.findall(_ROW, options.page.read_text())
 
     figure = Figure(figsize=(6.4, 4.8), layout="constrained")
     axes = figure.subplots()
-    for name, marker in zip(dict.fromkeys(row[0] for row in rows), "so^", strict=True):
-        points = [(float(flop), float(score)) for network, flop, score in rows if network == name]
-        axes.plot(*zip(*points, strict=True), f"{marker}-", label=name)
+    for name, marker in zip(sorted({row[0] for row in rows}), "s^Do", strict=True):
+        points = sorted((float(flop), float(score)) for network, flop, score in rows if network == name)
+        axes.plot(*zip(*points, strict=True), f"{marker}-", label=name.replace("`", ""))
     for name, score, _ in published.MODELS:
         axes.axhline(score, color="grey", linestyle="--", linewidth=0.8)
         axes.text(0.01, score, f"{name}, published: {score}", transform=axes.get_yaxis_transform(), va="bottom")

@@ -9,6 +9,7 @@ import io
 import json
 import os
 import pickle
+import re
 import shutil
 import socket
 import subprocess
@@ -53,6 +54,16 @@ RELATIVE = {
 
 
 @functools.cache
+def manual(page, heading):
+    """The text under a heading, as far as the next one."""
+    return re.search(rf"^#+ {re.escape(heading)}\n(.*?)(?=^##|\Z)", (ROOT / "docs" / page).read_text(), re.S | re.M)[1]
+
+
+def example(page, heading):
+    """The first block of Python under a heading."""
+    return re.search(r"```python\n(.*?)```", manual(page, heading), re.DOTALL)[1]
+
+
 def released(version):
     """A folder with what that release stored and printed."""
     archive, folder = ROOT / f"tests/storage/released/{version}.tar.xz", tempfile.mkdtemp(prefix="pixelcnn-released-")

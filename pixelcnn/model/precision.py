@@ -25,7 +25,7 @@ Operand = tuple[Array, ...]
 class Backend:
     """All that the model does differently on a kind of device. None of it changes what a `precision` means.
 
-    The defaults are the plain way. docs/performance.md says what each departure gains.
+    The defaults are the plain way. docs/extending.md says what each departure gains.
     """
 
     # Products.

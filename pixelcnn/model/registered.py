@@ -1,4 +1,4 @@
-"""Makes a `Network` of a user's plain Linen module. docs/changing.md says what the module must do."""
+"""Makes a `Network` of a user's plain Linen module. docs/extending.md says what the module must do."""
 
 import dataclasses
 import functools

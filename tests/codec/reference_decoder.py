@@ -1,6 +1,6 @@
 """A slow, literal decoder of compressed pictures.
 
-It follows the manual (docs/formats.md and docs/lean.md) and shares no code with the package.
+It follows docs/formats.md and shares no code with the package.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""Codes, vectors as labels, a user's own loop and each pixel's distribution, as docs/library.md has them."""
+"""Codes, vectors as labels, a user's own loop and each pixel's distribution, as the manual has them."""
 
 import itertools
 import re
@@ -20,9 +20,9 @@ from pixelcnn.data.recorded import reopen
 from pixelcnn.model import Lean, PixelCNN
 from pixelcnn.training import recipe
 from tests.support import (
-    ROOT,
     TINY,
     assert_same_run,
+    example,
     log_of,
     random_params,
     save_folder,
@@ -31,7 +31,7 @@ from tests.support import (
     succeed,
 )
 
-PRIOR, _, VAE, _ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL)
+PRIOR, VAE = example("using.md", "A prior over codes"), example("extending.md", "Your own loop")
 SMALL = {"n_resnet": 1, "n_feature": 4}
 IMAGES, VECTORS = smooth_images(40, (2, 5, 3)), np.random.default_rng(0).normal(size=(40, 2)).astype(np.float32)
 CODES = np.random.default_rng(0).integers(0, 300, (40, 3, 5))

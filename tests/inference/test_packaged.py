@@ -15,10 +15,9 @@ from PIL import Image
 import pixelcnn
 from pixelcnn.storage import models
 from pixelcnn.training import recipe
-from tests.support import ROOT, succeed
+from tests.support import example, manual, succeed
 
 NAME = "cifar10-small"
-CARDS = dict(re.findall(r"## `(.*?)`(.*?)(?=\n## )", (ROOT / "docs/models.md").read_text(), re.DOTALL))
 AS_A_USER = {"XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": "1"}  # the suite's own flags make large programs slow
 
 
@@ -33,7 +32,7 @@ def cifar(shared, tmp_path_factory):
 def test_the_name_means_the_weights_that_the_card_describes(name):
     content = models.locate(name).read_bytes()
     assert len(content) <= (1_000_000 if name == "photos-lean" else 8_000_000)
-    assert hashlib.sha256(content).hexdigest() in CARDS[name]
+    assert hashlib.sha256(content).hexdigest() in manual("using.md", f"`{name}`")
 
 
 def test_a_path_of_that_name_wins_and_a_fine_tune_records_the_name(run_copy, monkeypatch):
@@ -46,12 +45,13 @@ def test_a_path_of_that_name_wins_and_a_fine_tune_records_the_name(run_copy, mon
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["cifar10-lean", NAME])
-def test_it_has_the_card_s_score(name, cifar):
+def test_it_has_the_manual_s_score(name, cifar):
     """All the images take 20 TFLOP. The weights are pinned above, so the first 1,000 show any change in the code."""
     count = 10_000 if os.environ.get("PIXELCNN_TEST_ALL_IMAGES") else 1000
     flags = f"--dataset={cifar}/cifar-10-batches-bin", f"--eval_examples={count}", "--json"
     found = succeed("evaluate", name, *flags, env=AS_A_USER, timeout=1500).json()
-    stated = re.search(rf"{count:,} CIFAR-10 test images \| \**(\d\.\d{{4}})", CARDS[name])[1]
+    row = re.search(rf"^\| \[`{name}`.*", manual("results.md", "CIFAR-10"), re.MULTILINE)[0]
+    stated = re.search(r"\*\*([\d.]+)" if count == 10_000 else r"1,000 images give (\d\.\d+)", row)[1]
     assert (found["examples"], found["bpd"]) == (count, pytest.approx(float(stated), abs=1e-4))
 
 
@@ -77,8 +77,7 @@ def test_tiles_see_all_that_it_looks_at(shared):
 
 @pytest.mark.slow
 def test_the_manual_s_example_denoises_by_as_much_as_it_says(tmp_path):
-    manual = (ROOT / "docs/using.md").read_text().partition("### As a prior")[2]
-    (tmp_path / "example.py").write_text(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
+    (tmp_path / "example.py").write_text(example("using.md", "As a prior"))
     found = runpy.run_path(str(tmp_path / "example.py"))
-    stated = re.search(r"from ([\d.]+) dB to ([\d.]+) dB", manual).groups()
+    stated = re.search(r"from ([\d.]+) dB to ([\d.]+) dB", manual("using.md", "As a prior")).groups()
     assert [found["before"], found["after"]] == pytest.approx([*map(float, stated)], abs=0.2)

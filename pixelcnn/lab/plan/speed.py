@@ -1,4 +1,4 @@
-"""Estimates a step's time. docs/performance.md has the formulas; no accelerator has checked them."""
+"""Estimates a step's time. docs/clusters.md has the formulas; no accelerator has checked them."""
 
 import collections
 import re

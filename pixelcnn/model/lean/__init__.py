@@ -1,6 +1,6 @@
 """`network=lean`: one stream of matrix products, over features that already depend on earlier pixels alone.
 
-Stored weights depend on every formula and constant in this package. docs/lean.md states them.
+Stored weights depend on every formula and constant in this package. docs/formats.md states them.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""The examples of docs/changing.md, cut out of that page and run as a user's own scripts."""
+"""The examples of docs/extending.md, cut out of that page and run as a user's own scripts."""
 
 import json
 import re
@@ -8,9 +8,10 @@ import pytest
 
 import pixelcnn
 from pixelcnn import registry
-from tests.support import ROOT, log_of, smooth_images, succeed
+from tests.support import example, log_of, smooth_images, succeed
 
-MASKED, ATTENTION, *OTHER_PARTS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/changing.md").read_text(), re.DOTALL)
+PARTS = "A network", "A layer", "An output distribution", "An optimiser", "A reader"
+MASKED, ATTENTION, *OTHER_PARTS = (example("extending.md", heading) for heading in PARTS)
 
 CHECKS = """
 import sys
