@@ -24,6 +24,9 @@ _TIFF_LAYOUT = {254, 255, 256, 257, 258, 259, 262, 266, 273, 277, 278, 279, 284,
 _TIFF_CARRIED = {700, 34675}  # XMP and the colour profile, which have chunks of their own
 # Resolution, orientation, white point and primaries, text, dates, EXIF and GPS.
 _TIFF_NOTES = {269, 270, 271, 272, 274, 282, 283, 285, 296, 297, 305, 306, 315, 316, 318, 319, 33432, 34665, 34853}
+# The JPEG segments that have chunks of their own, or that only say how the pixels are coded.
+_JPEG_CARRIED = (b"JFIF\0", b"Exif\0", b"http://ns.adobe.com/xap/1.0/\0", b"ICC_PROFILE\0", b"Adobe\0")
+_PHOTOSHOP = b"Photoshop 3.0\0"  # its segment holds IPTC's captions and credits
 
 
 class Picture(NamedTuple):
@@ -107,7 +110,7 @@ def _loss_in_tiff(image: Any) -> str | None:
 
 
 def _one_pixel_like(image: Image.Image) -> bytes:
-    """A PNG with a decoded picture's palette, transparent colour, colour profile, EXIF, XMP, comment and resolution."""
+    """A PNG with a decoded picture's palette, transparent colour, colour profile, resolution and other metadata."""
     info, text, file = image.info, PngImagePlugin.PngInfo(), io.BytesIO()
     exif = info.get("exif")
     if image.format == "TIFF":
@@ -117,6 +120,11 @@ def _one_pixel_like(image: Image.Image) -> bytes:
     for key, name in (("xmp", "XML:com.adobe.xmp"), ("comment", "Comment")):
         if info.get(key):
             text.add_itxt(name, bytes(info[key]).decode(errors="replace"))
+    for marker, data in getattr(image, "applist", ()):
+        if not data.startswith(_JPEG_CARRIED) and data != info.get("comment"):
+            # As ImageMagick stores a JPEG's segments in a PNG, and ExifTool reads them.
+            name, data = "8bim" if data.startswith(_PHOTOSHOP) else marker, data.removeprefix(_PHOTOSHOP)
+            text.add_text(f"Raw profile type {name}", f"\n{name}\n{len(data):8}\n{data.hex()}\n", zip=True)
     kept = {key: info[key] for key in ("icc_profile", "transparency", "dpi") if key in info}
     image.crop((0, 0, 1, 1)).save(file, "PNG", exif=exif, pnginfo=text, **kept)
     return file.getvalue()

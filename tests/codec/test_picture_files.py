@@ -40,6 +40,17 @@ def test_the_pixels_the_profile_and_the_exif_come_back(ending, tmp_path):
     assert [found.getexif().get(tag) for tag in exif] == [source.getexif().get(tag) for tag in exif]
 
 
+def test_a_jpegs_other_segments_come_back(tmp_path):
+    iptc = b"8BIM\4\4\0\0\0\0\0\x0c\x1c\2\x50\0\7Someone"  # a by-line
+    segments = [(0xED, b"Photoshop 3.0\0" + iptc), (0xEB, b"JP, a signature"), (0xFE, b"first"), (0xFE, b"second")]
+    extra = b"".join(bytes([0xFF, marker]) + (len(data) + 2).to_bytes(2) + data for marker, data in segments)
+    (path := tmp_path / "a.jpg").write_bytes(encoded("JPEG", extra=extra, icc_profile=PROFILE))
+    text = again(path).text
+    assert text.pop("Comment") == "second"
+    kept = {name.removeprefix("Raw profile type "): bytes.fromhex(x.split()[-1]) for name, x in text.items()}
+    assert kept == {"8bim": iptc, "APP11": b"JP, a signature", "COM": b"first"}
+
+
 @pytest.mark.parametrize(("ending", "bits"), [("png", 4), ("png", 8), ("gif", 8), ("bmp", 8)])
 def test_a_palettes_indices_come_back_even_if_two_have_one_colour(ending, bits, tmp_path):
     image = Image.fromarray(np.arange(20, dtype=np.uint8).reshape(4, 5) % 5, "P")
