@@ -96,7 +96,9 @@ class Settings:
     prediction: str = _defining(
         "direct", "see and predict pixels as they are, or relative to their neighbours", choices=("direct", "relative")
     )
-    coarse_levels: int = _defining(0, "the lean network's levels of half the size each", low=0, high=3)
+    coarse_levels: int = _defining(
+        0, "further resolutions in the lean network, each half the size of the last", low=0, high=3
+    )
     block_grid: bool = _defining(False, "the lean network infers the block grid of the JPEG that an image once was")
     attention_layers: int = _defining(0, "the lean network's layers of attention over earlier pixels", low=0, high=32)
     n_bits: int = _defining(8, "bits of each colour; deeper data loses its low bits", low=1, high=16)
@@ -142,7 +144,7 @@ class Settings:
     validation_examples: int = _defining(0, "images held out from the training split", low=0)
     eval_examples: int | None = _free(None, "score only N test images, from all over the split", low=1)
     patience: int | None = _free(
-        None, "hand over the best weights by validation, and stop N evaluations after them; 0: never stop", low=0
+        None, "use the best weights by validation, and stop N evaluations after them; 0: never stop early", low=0
     )
 
     workdir: str | None = _free(None, "the run directory; unset: under runs/, named from the settings")
