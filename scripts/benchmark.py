@@ -110,14 +110,15 @@ class Benchmark:
         return self._lean(describe("cifar10-lean").settings)
 
     def record(self) -> dict[str, Any]:
-        """The same, for the preset `record`."""
-        return self._lean(Settings.of(read_config("record")))
+        """The same, for the network of the preset `record` in `fp32`; and its step in `bf16`, as the preset has it."""
+        preset = Settings.of(read_config("record"))
+        return self._lean(preset.replace(precision="fp32"), bf16_step=workloads.train_step(preset))
 
-    def _lean(self, settings: Settings) -> dict[str, Any]:
+    def _lean(self, settings: Settings, **more: workloads.Work) -> dict[str, Any]:
         sixteen = settings.replace(batch_size=16)
         work = {"score": workloads.score(sixteen), "sample": workloads.sample(sixteen)}
         work["step"] = workloads.train_step(settings)
-        found = self._race({name: timer(one) for name, one in work.items()})
+        found = self._race({name: timer(one) for name, one in (work | more).items()})
         flops = settings.batch_size * products(build_network(settings, 0), workloads.SHAPE).training_flops
         return found | {"share_of_matmul": flops / 1e9 / found["seconds"]["step"] / found["matmul_gflops"]}
 

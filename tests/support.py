@@ -257,6 +257,18 @@ def total_probability(network, params, shape, context=None):
     return sum(np.exp(np.float64(nats(batch))).sum() for batch in batches)
 
 
+def moved_by_each_colour(network, params, shape):
+    """Whether the outputs for colour j change by a bit when colour i and all later ones do, at [j, i]."""
+    count, image = int(np.prod(shape)), smooth_images(1, shape).ravel() >> 8 - network.n_bits
+    changed = image ^ 2 ** (network.n_bits - 1)
+    images = np.where(np.arange(count) >= np.arange(count + 1)[:, None], changed, image).reshape(-1, *shape)
+    labels = np.int32([0]) if network.n_classes else None
+    width = network.output_distribution.width(shape[2])
+    forward = jax.jit(lambda x: network.apply({"params": params}, x[None], labels)[..., :width])
+    outputs = np.array([forward(one) for one in images]).reshape(count + 1, count, -1)
+    return (outputs != outputs[-1]).any(axis=-1)[:-1].T
+
+
 def write_run(root, name, scores, data="same", kind="cpu", extra=(), record=(), **settings):
     """A run's three JSON files. `scores` are at steps 100, 200 and so on, of 300."""
     folder = root / name

@@ -100,10 +100,15 @@ def resolve(
             chosen -= fine_tuning.NAMES - given.keys() - ({"num_steps"} if "num_epochs" in given else set())
         settings = _as_a_fine_tune(settings, chosen, run, str(staged or settings.dataset))
         run = RunDirectory(settings.workdir or settings.default_workdir())
-    if not (run.exists() and run.has_progress()):
-        is_overruled = "schedule" in given and "lr_decay" not in given  # it came with the config's own schedule
-        (settings.replace(lr_decay=1.0) if is_overruled else settings).require_effect()
-        return settings
+    if run.exists() and run.has_progress():
+        return _with_stored_values(settings, chosen, run)
+    is_overruled = "schedule" in given and "lr_decay" not in given  # it came with the config's own schedule
+    (settings.replace(lr_decay=1.0) if is_overruled else settings).require_effect()
+    return settings
+
+
+def _with_stored_values(settings: Settings, chosen: set[str], run: "RunDirectory") -> Settings:
+    """A run that has begun keeps each free setting that the user does not give again."""
     run.record()  # first, since a newer format may have settings that are unknown here
     kept = {name for name, rule in config.RULES.items() if not rule.defines_run} - chosen - {"workdir", *config.CLUSTER}
     return settings.replace(**{name: x for name, x in run.settings().to_dict().items() if name in kept})

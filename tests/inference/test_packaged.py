@@ -1,6 +1,7 @@
 """The packaged models, and the figures that the manual gives for them."""
 
 import hashlib
+import itertools
 import os
 import re
 import runpy
@@ -8,6 +9,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from PIL import Image
@@ -15,7 +17,7 @@ from PIL import Image
 import pixelcnn
 from pixelcnn.storage import models
 from pixelcnn.training import recipe
-from tests.support import example, manual, succeed
+from tests.support import example, manual, moved_by_each_colour, succeed
 
 NAME = "cifar10-small"
 AS_A_USER = {"XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": "1"}  # the suite's own flags make large programs slow
@@ -53,6 +55,51 @@ def test_it_has_the_manual_s_score(name, cifar):
     row = re.search(rf"^\| \[`{name}`.*", manual("results.md", "CIFAR-10"), re.MULTILINE)[0]
     stated = re.search(r"\*\*([\d.]+)" if count == 10_000 else r"1,000 images give (\d\.\d+)", row)[1]
     assert (found["examples"], found["bpd"]) == (count, pytest.approx(float(stated), abs=1e-4))
+
+
+def scores_by_the_sampler(model, images):
+    """A lean model's sampler is shown each colour only after it has given that colour's distribution."""
+    network, turns = model.network, itertools.cycle(range(3))
+
+    @jax.jit
+    def nats(params, images):
+        so_far = {}
+
+        def choose(outputs, row, column):
+            pixels, turn = images[:, row, column], next(turns)
+            each = network.output_distribution.logits(outputs, pixels)[..., turn, :]
+            so_far[turn] = jnp.take_along_axis(each, pixels[..., turn, None], axis=-1)[..., 0]
+            return jnp.where(np.arange(3) <= turn, pixels, 0), sum(so_far[c] for c in range(turn + 1)).T
+
+        return network.decode(params, images.shape, None, choose)[1]
+
+    return -np.float64(nats(model.params, images)).sum(axis=(0, 1)) / images[0].size / np.log(2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cifar10-lean"])
+class TestTheScoreIsALikelihood:
+    @pytest.fixture
+    def images(self, cifar):
+        records = np.fromfile(cifar / "cifar-10-batches-bin/test_batch.bin", np.uint8, 4 * 3073).reshape(4, -1)
+        return records[:, 1:].reshape(4, 3, 32, 32).transpose(0, 2, 3, 1)
+
+    def test_no_colour_sees_itself_or_a_later_one(self, name):
+        model = pixelcnn.load(name)
+        moved = moved_by_each_colour(model.network, model.params, (7, 6, 3))
+        assert not np.triu(moved).any()
+        assert np.diagonal(moved, -1)[np.arange(1, 7 * 18) % 18 > 0].all()  # within a row, each sees the one before
+
+    def test_each_colours_levels_sum_to_one_and_give_the_score(self, name, images):
+        model = pixelcnn.load(name)
+        logits = np.float64(jax.jit(model.logits)(images))
+        np.testing.assert_allclose(np.exp(logits).sum(axis=-1), 1, atol=1e-5)
+        bits = -np.take_along_axis(logits, images[..., None], axis=-1).mean(axis=(1, 2, 3, 4)) / np.log(2)
+        np.testing.assert_allclose(bits, model.bits_per_dim(images), atol=1e-5)
+
+    def test_the_sampler_gives_the_score_without_seeing_ahead(self, name, images):
+        model = pixelcnn.load(name)
+        np.testing.assert_allclose(scores_by_the_sampler(model, images), model.bits_per_dim(images), atol=1e-5)
 
 
 @pytest.mark.slow

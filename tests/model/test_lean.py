@@ -20,7 +20,16 @@ from pixelcnn.parallel import devices
 from pixelcnn.training import step
 from pixelcnn.training.optimizer import Update
 from tests.conftest import run_here
-from tests.support import TINY, assert_same_run, log_of, random_params, smooth_images, succeed, total_probability
+from tests.support import (
+    TINY,
+    assert_same_run,
+    log_of,
+    moved_by_each_colour,
+    random_params,
+    smooth_images,
+    succeed,
+    total_probability,
+)
 
 SETTINGS = {name: x for name, x in TINY.items() if name not in ("n_resolutions", "init_batch_size")}
 SETTINGS |= {"network": "lean", "n_resnet": 2, "n_feature": 8, "n_logistic_mix": 4, "dropout_rate": 0.1}
@@ -48,18 +57,6 @@ def model(run):
 def params_of(network, channels=3):
     """Smaller than `random_params`, whose scales would overflow."""
     return jax.tree.map(lambda x: x / 3, random_params(network, channels))
-
-
-def moved_by_each_colour(network, params, shape):
-    """Whether the outputs for colour j change by a bit when colour i and all later ones do, at [j, i]."""
-    count, image = int(np.prod(shape)), smooth_images(1, shape).ravel() >> 8 - network.n_bits
-    changed = image ^ 2 ** (network.n_bits - 1)
-    images = np.where(np.arange(count) >= np.arange(count + 1)[:, None], changed, image).reshape(-1, *shape)
-    labels = np.int32([0]) if network.n_classes else None
-    width = network.output_distribution.width(shape[2])
-    forward = jax.jit(lambda x: network.apply({"params": params}, x[None], labels)[..., :width])
-    outputs = np.array([forward(one) for one in images]).reshape(count + 1, count, -1)
-    return (outputs != outputs[-1]).any(axis=-1)[:-1].T
 
 
 @pytest.mark.parametrize(
