@@ -53,7 +53,6 @@ RELATIVE = {
 }
 
 
-@functools.cache
 def manual(page, heading):
     """The text under a heading, as far as the next one."""
     return re.search(rf"^#+ {re.escape(heading)}\n(.*?)(?=^##|\Z)", (ROOT / "docs" / page).read_text(), re.S | re.M)[1]
@@ -64,6 +63,7 @@ def example(page, heading):
     return re.search(r"```python\n(.*?)```", manual(page, heading), re.DOTALL)[1]
 
 
+@functools.cache
 def released(version):
     """A folder with what that release stored and printed."""
     archive, folder = ROOT / f"tests/storage/released/{version}.tar.xz", tempfile.mkdtemp(prefix="pixelcnn-released-")
