@@ -54,6 +54,7 @@ class Traits(NamedTuple):
     must_see: tuple[tuple[int, int], ...] = ()  # steps (down, right) to pixels that `audit` checks it uses
     takes_padding: bool = False  # whether it heeds `ExtraInputs.widths`
     has_cache: bool = False  # whether it has `decode`
+    narrow_on_cpu: bool = False  # whether a CPU is given its bfloat16 operands as such, and not widened again
     decodes_on_one_core: bool = False  # its steps are too small to share, so a CPU draws two half batches at once
 
 

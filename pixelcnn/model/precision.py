@@ -242,8 +242,8 @@ def resolve(precision: str, device: Any) -> str:
     return "tf32" if has_tensor_cores(device) else "fp32"
 
 
-def describe(precision: str, device: Any, network: str = "unet") -> str:
-    """One line for people on what `precision` means on this device."""
+def describe(precision: str, device: Any, narrow_on_cpu: bool = False) -> str:
+    """One line for people on what `precision` means on this device. The last argument is the network's trait."""
     name = resolve(precision, device)
     meaning = {
         "fp32": "float32 operands",
@@ -259,6 +259,6 @@ def describe(precision: str, device: Any, network: str = "unet") -> str:
     )
     title = name if name == precision else f"{precision}, which here is {name}"
     how = "native" if native else "imitated by rounding"
-    if device.platform == "cpu" and network == "lean" and name in ("bf16", "mixed"):
+    if device.platform == "cpu" and narrow_on_cpu and name in ("bf16", "mixed"):
         how = "native if the processor has bfloat16 instructions"
     return f"{title}: {meaning} ({how})"

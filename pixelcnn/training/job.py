@@ -151,7 +151,7 @@ class Job:
             + f" and {len(data.test):,} test images; training on {'crops' if settings.crop_size else 'images'} of "
             + "x".join(map(str, self.training_shape)),
             "Devices": f"{jax.device_count()} x {device.device_kind} on {jax.process_count()} host(s)",
-            "Precision": precision.describe(settings.precision, device, settings.network),
+            "Precision": precision.describe(settings.precision, device, self.network.traits.narrow_on_cpu),
             "Steps": f"{self.total_steps:,} of {settings.batch_size} images; "
             f"a device takes {self.layout.microbatches} x {self.layout.microbatch_size}",
         }

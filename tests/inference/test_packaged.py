@@ -15,6 +15,7 @@ import pytest
 from PIL import Image
 
 import pixelcnn
+from pixelcnn.data.opening import open_source
 from pixelcnn.storage import models
 from pixelcnn.training import recipe
 from tests.support import example, manual, moved_by_each_colour, succeed
@@ -81,8 +82,7 @@ def scores_by_the_sampler(model, images):
 class TestTheScoreIsALikelihood:
     @pytest.fixture
     def images(self, cifar):
-        records = np.fromfile(cifar / "cifar-10-batches-bin/test_batch.bin", np.uint8, 4 * 3073).reshape(4, -1)
-        return records[:, 1:].reshape(4, 3, 32, 32).transpose(0, 2, 3, 1)
+        return open_source(str(cifar)).test[:4].images()
 
     def test_no_colour_sees_itself_or_a_later_one(self, name):
         model = pixelcnn.load(name)

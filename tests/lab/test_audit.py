@@ -47,7 +47,17 @@ def test_a_call_to_a_library_is_judged_by_its_numbers_types(dtype, passes):
             jax.jit(jax.lax.linalg.cholesky).trace(np.eye(2, dtype=dtype)).lower(lowering_platforms=("cpu",)).as_text()
         )
     assert "xindex>" in text
-    assert program.check_types(text, precision.Policy("fp32", "cpu")).passed == passes
+    assert program.check_types(text).passed == passes
+
+
+@pytest.mark.parametrize(("operands", "passes"), [("bfloat16", True), ("float32", False)])
+def test_a_step_may_hold_bfloat16_only_if_a_product_reads_it(operands, passes):
+    def square(x):
+        x = x.astype("bfloat16").astype(operands)
+        return x @ x
+
+    text = jax.jit(square).lower(np.eye(2, dtype="float32")).as_text(debug_info=True)
+    assert program.check_types(text).passed == passes
 
 
 def test_a_failed_check_fails_the_command(cli, monkeypatch):

@@ -277,7 +277,7 @@ def test_every_precision_reaches_every_product(platform, precision):
         function = jax.jit(lambda p: step.loss_and_gradient(network, p, batch, np.int32(0), np.int32(1)))
         lowered = function.trace(params_of(network)).lower(lowering_platforms=(platform.replace("gpu", "cuda"),))
     assert program.check_precision(lowered.as_text(debug_info=True), policy).passed
-    assert program.check_types(lowered.as_text(), policy).passed
+    assert program.check_types(lowered.as_text(debug_info=True)).passed
 
 
 def test_muon_and_weight_decay_reach_every_kernel_and_nothing_else():

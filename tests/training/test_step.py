@@ -204,7 +204,7 @@ def test_every_precision_reaches_every_product_of_the_relative_network(precision
     settings = SETTINGS.replace(prediction="relative", n_resolutions=1, optimizer="muon_all", weight_decay=0.1)
     text, policy = lowered_for("gpu", precision, settings), Policy(precision, "gpu")
     assert program.check_precision(text, policy).passed
-    assert program.check_types(text, policy).passed
+    assert program.check_types(text).passed
 
 
 def kept_for_the_backward_pass(network, images):

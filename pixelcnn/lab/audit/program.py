@@ -70,9 +70,10 @@ def check_precision(text: str, policy: Policy) -> Check:
     return Check("precision reaches every product", not wrong and is_reached, detail)
 
 
-def check_types(text: str, policy: Policy) -> Check:
+def check_types(text: str) -> Check:
+    """A step may hold bfloat16 only if a product reads it. `check_precision` says which ones should."""
     found = set(re.findall(r"tensor<(?:\d+x)*([a-z]\w*)", text))
-    narrow = policy.name in ("bf16x3", "bf16", "mixed")
+    narrow = any("bf16" in product.operands for product in products(text))
     stray = found - _INTEGERS - {"f32"} - ({"bf16"} if narrow else set())
     detail = f"with 64-bit types switched on, the step uses {', '.join(sorted(found))}; "
     return Check("types", not stray, detail + f"unintended: {', '.join(sorted(stray)) or 'none'}")
@@ -84,4 +85,4 @@ def checks(subject: Subject) -> Iterator[Check]:
         lowered = step.lower(update, (2, BATCH, *subject.images.shape), [subject.device])
     text = lowered.as_text(debug_info=True)
     yield check_precision(text, policy)
-    yield check_types(text, policy)
+    yield check_types(text)

@@ -33,7 +33,7 @@ def plan(settings: Settings, topology: str | None = None) -> dict[str, Any]:
         "flops_per_image": flops,
         "total_flops": float(flops * settings.batch_size * steps),
         "devices": f"{len(devices)} x {devices[0].device_kind}",
-        "precision": precision.describe(settings.precision, devices[0], settings.network),
+        "precision": precision.describe(settings.precision, devices[0], network.traits.narrow_on_cpu),
     }
 
     def pace(seconds: float) -> dict[str, float | None]:

@@ -70,6 +70,7 @@ class Lean(Network):
             must_see=((-1, 1),),
             takes_padding=True,
             has_cache=True,
+            narrow_on_cpu=True,
             decodes_on_one_core=True,
         )
 
