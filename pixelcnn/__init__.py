@@ -90,7 +90,7 @@ def compress(image: ArrayLike, model: str | os.PathLike[str] = _PHOTOS_MODEL) ->
 
     Args:
         image: whole numbers from 0 to 255, as (H,W), or as (H,W,C) for grey or RGB, with or without transparency.
-        model: an unconditional lean model, as `load` takes it.
+        model: a lean model with no labels, coarse levels, block grid or attention, as `load` takes it.
     """
     with runtime.root_logger_kept():
         from pixelcnn.codec.pictures import Codec

@@ -18,7 +18,7 @@ class _Output(paths.OneOrFolder):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", type=paths.Tree, metavar="PICTURE_OR_FOLDER")
     parser.add_argument("output", type=_Output, metavar="OUTPUT", help="a .pxc file, or a folder for a folder")
-    about = f"an unconditional lean model (default: {PHOTOS_MODEL})"
+    about = f"a lean model with no labels, coarse levels, block grid or attention (default: {PHOTOS_MODEL})"
     parser.add_argument("--model", type=paths.Model, default=PHOTOS_MODEL, help=about)
     flags.add_json(parser)
 

@@ -104,22 +104,24 @@ def _loss_in_tiff(image: Any) -> str | None:
     if tags.get(ExifTags.Base.ExtraSamples, ()) not in ((), (2,)):
         return "a channel that is not plain transparency"
     if unknown := tags.keys() - _TIFF_LAYOUT - _TIFF_CARRIED - _TIFF_NOTES:
-        return f"the TIFF tag {min(unknown)}, such as holds further pictures"
+        return f"the TIFF tag {min(unknown)}"
     description = str(tags.get(ExifTags.Base.ImageDescription))  # where ImageJ and tifffile count frames with no tags
-    return "several frames" if "images=" in description or "truncated" in description else None
+    return "several frames" if "images=" in description or '"truncated": true' in description else None
 
 
 def _one_pixel_like(image: Image.Image) -> bytes:
     """A PNG with a decoded picture's palette, transparent colour, colour profile, resolution and other metadata."""
-    info, text, file = image.info, PngImagePlugin.PngInfo(), io.BytesIO()
+    info, text, file = dict(image.info), PngImagePlugin.PngInfo(), io.BytesIO()
     exif = info.get("exif")
     if image.format == "TIFF":
         exif = image.getexif()
         for tag in exif.keys() - _TIFF_NOTES:
             del exif[tag]
+        if ExifTags.Base.XResolution not in exif:
+            info.pop("dpi", None)  # Pillow has made up 1
     for key, name in (("xmp", "XML:com.adobe.xmp"), ("comment", "Comment")):
-        if info.get(key):
-            text.add_itxt(name, bytes(info[key]).decode(errors="replace"))
+        if data := bytes(info.get(key) or b""):  # iTXt must be UTF-8, and tEXt takes any other bytes
+            (text.add_itxt if data.decode(errors="ignore").encode() == data else text.add_text)(name, data)
     for marker, data in getattr(image, "applist", ()):
         if not data.startswith(_JPEG_CARRIED) and data != info.get("comment"):
             # As ImageMagick stores a JPEG's segments in a PNG, and ExifTool reads them.

@@ -32,18 +32,10 @@ class Codec:
         self._fingerprint = bytes.fromhex(model.fingerprint())[:8]
         self._weights = network.quantised(model.params(name), self._channels, settings.n_logistic_mix)
 
-    def require_fit(self, shape: tuple[int, ...], source: object) -> None:
+    def _require_fit(self, shape: tuple[int, ...], source: object) -> None:
         container.require_size(shape, source)
         if self._channels == 1 and shape[2] > 2:
             raise UserError(f"{source} is in colour, and {self._name} is a model of grey images")
-
-    def require_own(self, header: container.Header, source: object) -> None:
-        if header.model != self._fingerprint:
-            raise UserError(
-                f"{source} was compressed with another model ({header.model.hex()}) than {self._name} "
-                f"({self._fingerprint.hex()}): name that model"
-            )
-        self.require_fit(header.shape, source)
 
     def compress(
         self, image: ArrayLike, source: object = "the image", metadata: container.Metadata | None = None
@@ -51,7 +43,7 @@ class Codec:
         image = np.asarray(image)
         if image.ndim not in (2, 3) or not 1 <= (pixels := np.atleast_3d(image)).shape[2] <= 4:
             raise UserError(f"{source} must be (H,W), or (H,W,C) with 1 to 4 channels, not {image.shape}")
-        self.require_fit(pixels.shape, source)
+        self._require_fit(pixels.shape, source)
         if image.dtype.kind not in "iu" or image.min() < 0 or image.max() > 255:
             raise UserError(f"{source} must hold whole numbers from 0 to 255, and holds {image.dtype} or more bits")
         pixels, channels = np.ascontiguousarray(pixels, np.uint8), pixels.shape[2] if image.ndim == 3 else 0
@@ -60,7 +52,12 @@ class Codec:
 
     def decompress(self, content: container.Content, source: object = "the data") -> np.ndarray:
         header, parts, _ = content
-        self.require_own(header, source)
+        if header.model != self._fingerprint:
+            raise UserError(
+                f"{source} was compressed with another model ({header.model.hex()}) than {self._name} "
+                f"({self._fingerprint.hex()}): name that model"
+            )
+        self._require_fit(header.shape, source)
         pixels = np.empty(header.shape, np.uint8)
 
         def fill(place: Any, number: int) -> None:

@@ -51,6 +51,19 @@ def test_a_jpegs_other_segments_come_back(tmp_path):
     assert kept == {"8bim": iptc, "APP11": b"JP, a signature", "COM": b"first"}
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+@pytest.mark.parametrize("kind", ["JPEG", "GIF"])
+def test_a_comment_comes_back_in_either_encoding(kind, encoding, tmp_path):
+    (path := tmp_path / f"a.{kind}").write_bytes(encoded(kind, comment="café".encode(encoding)))
+    assert again(path).text["Comment"] == "café"
+
+
+@pytest.mark.parametrize("options", [{}, {"dpi": (254, 127)}, {"description": "left edge truncated"}])
+def test_a_tiff_keeps_its_resolution_and_gains_none(options, tmp_path):
+    PICTURE.save(path := tmp_path / "a.tif", **options)
+    assert again(path).info.get("dpi") == options.get("dpi")
+
+
 @pytest.mark.parametrize(("ending", "bits"), [("png", 4), ("png", 8), ("gif", 8), ("bmp", 8)])
 def test_a_palettes_indices_come_back_even_if_two_have_one_colour(ending, bits, tmp_path):
     image = Image.fromarray(np.arange(20, dtype=np.uint8).reshape(4, 5) % 5, "P")
