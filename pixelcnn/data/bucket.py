@@ -33,7 +33,7 @@ def on_disk(dataset: str) -> str:
     with filelock.FileLock(f"{home}.lock"):  # a host may run a process for each of its devices
         if not copy.exists():
             console.say(f"Fetching {url} ({sum(size for size, _ in objects.values()) / 1e6:,.0f} MB) into {home}...")
-            shutil.rmtree(home, ignore_errors=True)
+            shutil.rmtree(partial, ignore_errors=True)  # an older copy stays, since a run may be reading it
             store.get([*objects], [str(partial / PurePosixPath(name).relative_to(path.parent)) for name in objects])
             partial.rename(copy)
     return f"{Path(copy, path.name)}{mark}{hints}"

@@ -124,21 +124,14 @@ def in_levels(source: Source, n_bits: int, dropped: int | None, where: object) -
     """Says how the values become levels. `dropped` is the number of low bits that they lose, if that is settled."""
     highest = source.values[-1]
     if dropped is None:
-        dropped = bits_to_drop(highest, n_bits, where)
+        # Data that fits is taken as it is. Other data has 8 bits, or as many more as its highest value needs.
+        dropped = 0 if highest < 2**n_bits else max(8, highest.bit_length()) - n_bits
     else:
         _require_within(highest, n_bits, dropped, where)
-        if n_bits != 8:
-            _say_how(n_bits, dropped, where)
-    _warn_if_unsuited(source, n_bits, dropped, where)
-    return source.map(lambda split: dataclasses.replace(split, dropped_bits=dropped))
-
-
-def bits_to_drop(highest: int, n_bits: int, where: object) -> int:
-    """Data that fits is taken as it is. Other data has 8 bits, or as many more as its highest value needs."""
-    dropped = 0 if highest < 2**n_bits else max(8, highest.bit_length()) - n_bits
     if n_bits != 8:
         _say_how(n_bits, dropped, where)
-    return dropped
+    _warn_if_unsuited(source, n_bits, dropped, where)
+    return source.map(lambda split: dataclasses.replace(split, dropped_bits=dropped))
 
 
 def _say_how(n_bits: int, dropped: int, where: object) -> None:

@@ -50,8 +50,11 @@ def divide(
     if validation_examples:
         keys = _validation_keys(np.unique(train.keys), validation_examples, known)
         return train.without(keys), train.among(keys), test
+    if validation and not (validation := validation.with_keys()).without(test.keys):
+        console.say("Left out: the validation split, whose images are all test images.")
+        validation = None
     if validation:
-        validation = _less(validation.with_keys(), "validation", known.train, "the model was trained on")
+        validation = _less(validation, "validation", known.train, "the model was trained on")
         validation = _less(validation, "validation", test.keys, "are also test images")
         train = _less(train, "training", validation.keys, "are also validation images")
     return train, validation, test

@@ -71,7 +71,13 @@ _ANY = re.compile("|".join(f"({layout.pattern})" for layout in LAYOUTS))
 
 
 def read(request: Request) -> Source:
-    return read_declared(request) or read_entries(*list_files(request.path), request)
+    if not (source := read_declared(request)):
+        return read_entries(*list_files(request.path), request)
+    if not (request.part and request.is_strict):
+        return source
+    if request.part not in source.splits:
+        raise UserError(f"{request.path} has no part {request.part!r}, only {' and '.join(source.splits)}")
+    return dataclasses.replace(source, splits={"train": source.splits[request.part]}, facts=None)
 
 
 def read_declared(request: Request) -> Source | None:

@@ -39,7 +39,7 @@ def open_split(
 ) -> StoredSplit:
     """One split, which must be unchanged. `is_chosen` says whether the validation score chose the weights."""
     is_alone = split == "test" and not is_labelled  # the other images, and the labels, have no bearing on its score
-    if is_alone and keys and not _is_before_4(facts):  # whatever has become of the other images
+    if is_alone and keys and not _is_before_4(facts):  # other images may have come and gone
         train, _, test = given_splits(open_source(settings, facts), settings)
         images = (test or train).among(keys.test).with_channels(facts["image_shape"][2])
         found, is_same = StoredSplit(images, (), SplitKeys()), bool(images) and images.hash == facts["test_hash"]

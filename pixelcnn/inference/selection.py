@@ -123,7 +123,7 @@ def _unseen(images: Split, keys: SplitKeys, is_chosen: bool, name: str) -> Split
     if not rest:
         raise UserError(
             f"the model was trained or validated on every image of {name}, so none is unseen: "
-            "to use them anyway, end the data set's name with ::whole, or give --split"
+            "to use them anyway, end the data's path with ::whole, or give --split"
         )
     if len(rest) < len(images):
         console.say(

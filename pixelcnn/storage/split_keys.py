@@ -33,12 +33,18 @@ def of(model: Description, dataset: str | None = None, count: int = 0) -> SplitK
                     return data.keys
         except UserError:
             continue
-    if dataset and is_path(dataset) and str(files.absolute(dataset)) == str(files.absolute(own)):
+    if dataset and is_path(dataset) and is_path(own) and _overlap(dataset, own):
         raise UserError(
-            f"{dataset} has changed since the model was trained on it, and the model is from a release that kept no "
-            "record of its images: restore the data, or put new images in a folder of their own"
+            f"{own} has changed since the model was trained on it, and the model is from a release that kept no "
+            "record of its images: restore the data, or put new images in a folder outside it"
         )
     return SplitKeys()
+
+
+def _overlap(dataset: str, own: str) -> bool:
+    """Whether one is the other, or lies inside it."""
+    given, trained = (files.absolute(name.partition("::")[0]) for name in (dataset, own))
+    return given.is_relative_to(trained) or (trained.is_relative_to(given) and trained.exists())
 
 
 def _of_cifar10(model: Description) -> SplitKeys | None:

@@ -80,6 +80,12 @@ def test_copies_in_the_users_own_splits_are_left_out_of_training(tmp_path):
         Dataset.open(Settings(dataset=f"{tmp_path}/x.npz::x_val", test_dataset=f"{tmp_path}/x.npz::x_train"))
 
 
+def test_a_validation_split_that_repeats_the_test_split_is_left_out(tmp_path):
+    np.savez(tmp_path / "x.npz", x_train=IMAGES[:30], x_val=IMAGES[30:40], x_test=IMAGES[30:40])
+    data = Dataset.open(Settings(dataset=f"{tmp_path}/x.npz"))
+    assert (len(data.train), data.validation, len(data.test)) == (30, None, 10)
+
+
 def test_a_validation_dataset_is_never_the_test_split(tmp_path):
     np.save(tmp_path / "a.npy", IMAGES[:100])
     np.save(tmp_path / "b.npy", IMAGES[100:])
@@ -163,6 +169,14 @@ def test_an_older_model_keeps_its_splits_and_knows_its_data_under_any_name(tmp_p
     np.save(tmp_path / "a.npy", IMAGES[:101])
     with pytest.raises(UserError, match="kept no record"):
         selection.other_images(model, f"{tmp_path}/a.npy")
+
+
+@pytest.mark.parametrize("name", ["all/pictures/a", "all/pictures::a", "all"])
+def test_no_part_of_an_older_models_changed_data_passes_for_unseen(name, tmp_path):
+    model = older_model(folder := save_folder(tmp_path / "all/pictures", {"a": IMAGES[:20], "b": IMAGES[20:40]}))
+    Image.fromarray(IMAGES[40]).save(folder / "b/new.png")
+    with pytest.raises(UserError, match="kept no record"):
+        selection.other_images(model, f"{tmp_path}/{name}")
 
 
 def test_an_older_runs_test_score_leaves_out_what_trained_or_chose_the_weights(tmp_path):

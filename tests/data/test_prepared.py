@@ -44,6 +44,15 @@ def test_it_has_the_sources_images_names_classes_and_facts(settings, folder):
     assert (ours.train.name(-1), ours.classes) == (theirs.train.name(-1), ("cat", "dög"))
 
 
+def test_one_of_its_splits_can_be_named(cli, tiny_data, tmp_path):
+    folder = tmp_path / "prepared"
+    assert cli("prepare", tiny_data, folder).status == 0
+    np.testing.assert_array_equal(open_source(f"{folder}::test").train.images(), np.load(tiny_data)["x_test"])
+    with pytest.raises(UserError, match="no part 'cats', only train and test"):
+        open_source(f"{folder}::cats")
+    assert open_source(f"{folder}::test", is_strict=False).test  # ignored, as a run of release 1.2 read it
+
+
 def test_the_eleventh_class_keeps_its_name(tmp_path, cli):
     np.savez(tmp_path / "x.npz", x_train=smooth_images(12), y_train=np.arange(12))
     assert cli("prepare", tmp_path / "x.npz", tmp_path / "prepared").status == 0

@@ -92,6 +92,7 @@ def test_two_hosts_train_on_data_in_a_bucket_which_is_fetched_once(prepared, buc
 
     bucket |= {name: Stored(b"x" * len(bucket[name].content), "2") for name in files_by_name}
     finish(start("evaluate", run, env=env)).assert_refused(url.rstrip("/"))  # the old copy is not used
+    assert len([*tmp_path.glob("pixelcnn/data/*/*")]) == 2  # but a run may still be reading it
     finish(start("evaluate", run, "--dataset=gs://bucket/dat", env=env)).assert_refused("does not exist")
 
 
