@@ -171,6 +171,13 @@ def test_faults_of_several_devices_are_found(fault, monkeypatch):
     assert check.passed == (fault is None), check.detail
 
 
+@pytest.mark.slow
+@pytest.mark.two_cpus
+def test_a_network_with_several_layers_of_attention_is_checked_on_several_devices():
+    check = scaling.check(Settings(network="lean", attention_layers=3, block_grid=True), jax.devices())
+    assert check.passed, check.detail
+
+
 def test_a_score_that_is_not_finite_is_found(subject, monkeypatch):
     monkeypatch.setattr(rounding.scoring, "batches", lambda *_: [np.full((11, 8, 8), np.nan)])
     assert not rounding.check(subject).passed

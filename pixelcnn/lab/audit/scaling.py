@@ -30,6 +30,7 @@ def check_with_spare_devices(settings: Settings) -> Check:
 def check(settings: Settings, several: Sequence[Any]) -> Check:
     """On a cut-down network, since 8 copies of a large one may not fit, and its size is not in question."""
     small = {"n_resnet": 1, "n_feature": min(settings.n_feature, 8), "class_conditional": False}
+    small["attention_layers"] = min(settings.attention_layers, 1)
     small = {name: x for name, x in small.items() if name not in build_network(settings, 0).traits.unused}
     settings = settings.replace(optimizer="adam", clip_norm=None, batch_size=_MOST, **small)
     network = build_network(settings, 0, Policy(settings.precision, several[0].platform))
