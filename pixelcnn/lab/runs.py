@@ -90,8 +90,8 @@ class Run:
         has_ended = metrics.has_stalled(validated, settings.patience) or (evaluation and evaluation["step"] >= planned)
         if has_ended and (ranked := metrics.best_steps(validated)):  # its result is that of the weights it hands over
             evaluation = next(line for line in validated if line["step"] == ranked[0])
-            for key in points.keys() & evaluation.keys():
-                points[key].extend((planned, math.nan if evaluation[key] is None else evaluation[key]))
+            for key in points.keys() & {*evaluation, "test_bpd_fp32"}:  # which only the last weights have
+                points[key].extend((planned, math.nan if evaluation.get(key) is None else evaluation[key]))
 
         if gave_up_at == last_step or (evaluation and metrics.has_diverged(evaluation["test_bpd"])):
             status = "diverged"
@@ -157,7 +157,7 @@ class Run:
         settings, record = self.settings, self.record
         values = settings.defining() | {"microbatch_size": settings.microbatch_size}
         traits = {name: (x, x) for name, x in values.items() if name not in ("seed", *config.DATASETS)}
-        traits["deterministic"] = (settings.deterministic,) * 2
+        traits |= {name: (getattr(settings, name),) * 2 for name in ("deterministic", "patience")}
         # Paths differ between machines, so their content identifies them.
         traits["dataset"] = record["data"]["hash"], " and ".join(settings.datasets().values())
         traits["init_from"] = str(record.get("parent") or settings.init_from), settings.init_from

@@ -85,7 +85,7 @@ def outcome(settings: Settings) -> str | None:
         run = Run.read(directory, "")
     except UserError:
         return None
-    length = ("num_steps", "num_epochs", "max_skipped_steps")
+    length = ("num_steps", "num_epochs", "max_skipped_steps", "patience")
     if run.settings.defining() != settings.defining() or any(
         getattr(run.settings, x) != getattr(settings, x) for x in length
     ):

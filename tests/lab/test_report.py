@@ -288,3 +288,27 @@ def test_scores_of_codes_are_called_bits_per_code(cli, tmp_path):
     shown = cli("report", tmp_path / "runs", f"--table={tmp_path}/t.md").out
     for text in (shown, (tmp_path / "t.md").read_text().lower()):
         assert ("bits/code" in text, "bits/dim" in text) == (True, False)
+
+
+def write_validated(root, name, scores, **settings):
+    """Its test and validation scores are equal. It takes a second for each step, and 10 FLOP for each image."""
+    lines = [{"step": 100 * i, "test_bpd": x, "validation_bpd": x} for i, x in enumerate(scores, 1)]
+    lines[-1] |= {"test_bpd_fp32": scores[-1], "images_per_second": 8}
+    write_run(root, name, [], extra=lines, record={"flops_per_image": 10}, batch_size=8, **settings)
+
+
+def test_runs_with_patience_are_compared_at_their_best_weights_and_charged_for_the_steps_they_took(cli, tmp_path):
+    write_validated(tmp_path, "a", [3.0, 3.1, 3.2], patience=2, num_steps=900)
+    write_validated(tmp_path, "b", [3.5, 3.4, 3.3], patience=0, num_steps=300)
+    report = cli("report", tmp_path, "--baseline=patience=0", "--json").json()
+    assert report["comparisons"][0]["difference"] == pytest.approx(-0.3)
+    assert [(x["flops"], x["training_seconds"]) for x in report["groups"]] == [(24_000, 300)] * 2
+
+
+def test_the_last_weights_exact_score_does_not_pass_for_that_of_the_best(cli, tmp_path):
+    write_validated(tmp_path, "a", [3.0, 3.1, 3.2], patience=0, seed=0)
+    write_validated(tmp_path, "b", [3.5, 3.4, 3.3], patience=0, seed=1)
+    assert [x["value"] for x in cli("report", tmp_path, "--metric=test_bpd_fp32", "--json").json()["runs"]] == [
+        None,
+        3.3,
+    ]

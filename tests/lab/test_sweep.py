@@ -4,6 +4,8 @@ import signal
 import numpy as np
 import pytest
 
+from pixelcnn.lab import sweep
+from pixelcnn.storage.models import describe
 from tests.support import assert_same_run, change_json, finish, start, wait_for
 
 
@@ -58,6 +60,11 @@ def test_a_sweep_whose_data_has_changed_is_not_called_done(unbroken, tiny, tiny_
     assert "1 done" in cli("sweep", *flags).err
     np.savez(data, **dict(np.load(data)) | {"x_train": np.load(data)["x_train"][::-1]})
     cli("sweep", *flags).assert_refused("data.npz has changed")
+
+
+def test_a_run_is_not_done_once_it_is_given_more_patience(run_copy):
+    settings = describe(run_copy).settings.replace(workdir=str(run_copy))
+    assert [sweep.outcome(settings.replace(patience=x)) for x in (None, 3)] == ["finished", None]
 
 
 def test_a_sweep_that_tunes_suggests_the_validation_report(tiny, cli, tmp_path, monkeypatch):

@@ -82,7 +82,11 @@ def _notes(group: Group) -> list[str]:
 def _group_row(group: Group) -> dict[str, Any]:
     values = list(group.by_seed(group.step).values())
     reached = [*filter(None, map(published.reached_at, group.runs))]
-    first, paces = group.runs[0], [run.seconds_per_step for run in group.runs if run.seconds_per_step]
+    first, images, seconds = group.runs[0], [], []
+    for run in group.runs:
+        if group.step and run.status != "diverged" and run.scores(group.metric).at(group.step) is not None:
+            images.append(int(run.images_after(min(group.step, run.last_step))))  # `patience` may have stopped it
+            seconds += [run.seconds_per_step * images[-1] / run.settings.batch_size] if run.seconds_per_step else []
     is_comparable = group.metric.startswith("test_") and any(map(published.score_of, group.runs))
     flops = first.record.get("flops_per_image")
     return {
@@ -100,8 +104,8 @@ def _group_row(group: Group) -> dict[str, Any]:
         "reached_published_at": sorted(reached) if any(map(published.score_of, group.runs)) else None,
         "from_published": statistics.fmean(values) - PUBLISHED_BPD if is_comparable and values else None,
         "parameters": first.record.get("parameters"),
-        "flops": float(flops * first.images_after(group.step)) if flops and group.step else None,
-        "training_seconds": statistics.fmean(paces) * group.step if paces and group.step else None,
+        "flops": flops * statistics.fmean(images) if flops and images else None,
+        "training_seconds": statistics.fmean(seconds) if seconds else None,
     }
 
 

@@ -95,8 +95,8 @@ class Comparison:
 
 
 def _meeting_steps(group: Group, base: Group) -> tuple[int, int]:
-    """The ends, where a schedule ends with its run. Otherwise the last step that both have."""
-    if group.anneals or base.anneals:
+    """The ends, where a group counts there. Otherwise the last step that both have."""
+    if group.counts_at_its_end or base.counts_at_its_end:
         if group.step and base.step and group.count("finished") and base.count("finished"):
             return group.step, base.step
         if len({one.runs[0].planned_steps for one in (group, base)}) > 1:

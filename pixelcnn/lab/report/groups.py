@@ -38,9 +38,9 @@ class Group:
         return self.runs[0].scored_data(self.metric)
 
     @property
-    def anneals(self) -> bool:
-        """Whether the schedule ends with the run, so that its scores mean most at the end."""
-        return self.runs[0].settings.anneals
+    def counts_at_its_end(self) -> bool:
+        """Whether the schedule ends with the run, or the run hands over its best weights there."""
+        return self.runs[0].settings.anneals or self.runs[0].settings.patience is not None
 
     def count(self, status: str) -> int:
         return sum(run.status == status for run in self.runs)
