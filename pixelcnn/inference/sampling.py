@@ -99,9 +99,13 @@ def _check(network: Network, shared: Any, batch: Any, drawn: Any) -> None:
     """
     exact, first = network.clone(precision="fp32"), np.zeros(jax.local_device_count(), int)
     batch = jax.tree.map(lambda x: x[first], batch)
-    images, cached = map(np.asarray, drawn if network == exact else _draw(exact, True)(shared, batch))
-    rows = max(1, _CHECKED_PIXELS // images.shape[2])
-    whole = np.asarray(_outputs(exact)(shared[0], (images[first, :rows], batch[1])))[0, ..., : cached.shape[-1]]
+    (params, options), (given, labels, numbers) = shared, batch
+    rows = max(1, _CHECKED_PIXELS // given.shape[2])
+    if network != exact:
+        top = options._replace(keep=options.keep[:rows])
+        drawn = _draw(exact, True)((params, top), (given[:, :rows], labels, numbers))
+    images, cached = map(np.asarray, drawn)
+    whole = np.asarray(_outputs(exact)(params, (images[first, :rows], labels)))[0, ..., : cached.shape[-1]]
     # Each output is judged by its own size, since some networks give means in levels beside logits.
     errors, sizes = (np.linalg.norm(x, axis=(0, 1)) for x in (cached[0, :rows] - whole, np.abs(whole) + 1))
     if not (errors <= _TOLERANCE * sizes).all():

@@ -11,7 +11,7 @@ import pytest
 import pixelcnn
 from pixelcnn.config import ARITHMETICS, Settings
 from pixelcnn.data.split import Split
-from pixelcnn.inference import scoring
+from pixelcnn.inference import sampling, scoring
 from pixelcnn.lab.audit import arithmetic, behaviour, program
 from pixelcnn.lab.audit.subject import Request, Subject, relative_error
 from pixelcnn.model.lean import Lean, grid, head, layers
@@ -284,3 +284,19 @@ def test_muon_and_weight_decay_reach_every_kernel_and_nothing_else():
     network = SMALL.clone(n_classes=2, **FAR)
     chosen = jax.tree.leaves_with_path(Update.of(Settings(), network).is_matrix(params_of(network)))
     assert [path for path, is_chosen in chosen if is_chosen != (path[-1].key == "kernel")] == []
+
+
+@pytest.mark.slow
+def test_a_rounded_sampler_is_checked_by_drawing_only_the_top_rows_again(monkeypatch):
+    real, drawn = sampling._draw, []
+
+    def draw(network, cached):
+        return lambda shared, batch: drawn.append(batch[0].shape[1]) or real(network, cached)(shared, batch)
+
+    monkeypatch.setattr(sampling, "_draw", draw)
+    monkeypatch.setattr(sampling, "_CHECKED_PIXELS", 8)
+    sampler = sampling.Sampler(
+        SMALL.clone(precision="bf16", n_resnet=1), devices.share(params_of(SMALL.clone(n_resnet=1)))
+    )
+    sampler.sample(sampling.blank(1, (5, 4, 3), None), sampling.Options())
+    assert drawn == [5, 2]

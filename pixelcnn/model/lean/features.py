@@ -37,7 +37,7 @@ class Neighbourhood(NamedTuple):
 
 
 def observe(
-    grid: Grid, channels: int, levels: int, cb_share: float = 0
+    grid: Grid, channels: int, levels: int, cb_share: float
 ) -> tuple[Neighbourhood, Float[Array, "features pixels"]]:
     unit, top, planes = levels / 256, levels - 1, functools.partial(to_planes, cb_share=cb_share)
     # A neighbour outside the image is replaced by the pixel above, or else the one to the left, or else grey.
