@@ -127,10 +127,7 @@ class Watched:
     """A command that has run, with the time at which each line of its log came."""
 
     lines: list[tuple[float, str]]
-    status: int
-    seconds: float
     peak_bytes: int
-    output: str
 
     def when(self, text: str) -> float:
         for moment, line in self.lines:
@@ -139,21 +136,20 @@ class Watched:
         raise SystemExit(f"{text!r} is not in the log:\n{''.join(line for _, line in self.lines)}")
 
 
-def watch(*arguments: object, stop_at: str | None = None, stop_after: float | None = None, **env: str) -> Watched:
-    """Runs a `pixelcnn` command. It is sent SIGTERM at a line of its log, or after some seconds."""
+def watch(*arguments: object, stop_at: str | None = None, **env: str) -> Watched:
+    """Runs a `pixelcnn` command. It is sent SIGTERM at a line of its log."""
     start, lines = time.perf_counter(), []
     command = [sys.executable, "-m", "pixelcnn", *map(str, arguments)]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=os.environ | env)
-    peak, is_stopped = 0, False
+    process = subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=os.environ | env
+    )
+    peak = 0
 
     def measure() -> None:  # the kernel's own figure for a child would start from this process's peak
-        nonlocal peak, is_stopped
+        nonlocal peak
         with contextlib.suppress(psutil.Error):
             while process.poll() is None:
                 peak = max(peak, psutil.Process(process.pid).memory_info().rss)
-                if stop_after is not None and time.perf_counter() - start > stop_after and not is_stopped:
-                    process.terminate()
-                    is_stopped = True
                 time.sleep(0.2)
 
     threading.Thread(target=measure, daemon=True).start()
@@ -161,5 +157,5 @@ def watch(*arguments: object, stop_at: str | None = None, stop_after: float | No
         lines.append((time.perf_counter() - start, line))
         if stop_at and stop_at in line:
             process.terminate()
-    output = "".join(process.stdout or ())
-    return Watched(lines, process.wait(), time.perf_counter() - start, peak, output)
+    process.wait()
+    return Watched(lines, peak)
