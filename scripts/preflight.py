@@ -127,7 +127,7 @@ def _stored_settings(run: str, storage: Storage) -> Settings | None:
 
 def _require_same(settings: Settings, begun: Settings, workdir: str) -> None:
     for name, value in begun.fixed().items():
-        if name not in (*PATHS, "parent_step") and getattr(settings, name) != value:
+        if name not in (*PATHS, "parent_step") and settings.fixed().get(name) != value:
             raise UserError(
                 f"{workdir} holds a run with {name}={value}, not {getattr(settings, name)}: choose another workdir"
             )

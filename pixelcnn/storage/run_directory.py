@@ -12,7 +12,7 @@ import filelock
 import safetensors.numpy
 
 from pixelcnn import files
-from pixelcnn.config import PATHS, RULES, Settings
+from pixelcnn.config import PATHS, Settings
 from pixelcnn.data.held_out import SplitKeys
 from pixelcnn.errors import UserError, brief, require_format
 from pixelcnn.storage import records
@@ -78,6 +78,11 @@ class RunDirectory:
         is_kept = re.fullmatch(_ARRAYS, name) and not files.is_remote(self.path) and (self.path / name).exists()
         return settings.replace(dataset=str(self.path / name)) if is_kept else settings
 
+    def copy_arrays(self, dataset: str) -> None:
+        """If that data is arrays that `pixelcnn.train` kept in another run."""
+        if re.fullmatch(_ARRAYS, name := os.path.basename(dataset)) and not files.is_remote(self.path):
+            files.write(self.path / name, files.absolute(dataset).read_bytes())
+
     def read_keys(self) -> SplitKeys | None:
         try:
             return records.checked_keys(safetensors.numpy.load(self.keys_file.read_bytes()), self.keys_file)
@@ -91,9 +96,9 @@ class RunDirectory:
 
     def require_unedited(self) -> None:
         """`config.json` must still say what the steps so far were taken with."""
-        values = self.settings().defining()
+        values = self.settings().fixed()
         for name, was in self.record().get("recipe", {}).items():
-            if name in RULES and RULES[name].defines_run and values[name] != was:
+            if name != "cooldown_steps" and values.get(name, was) != was:
                 self.refuse_edit(f"{name}={values[name]}, and the run was trained with {was}")
 
     def refuse_edit(self, difference: str) -> NoReturn:

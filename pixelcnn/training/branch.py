@@ -40,6 +40,7 @@ def copy_checkpoint(settings: Settings, run: RunDirectory, checksum: str) -> dic
     items = checkpoints.read(parent, step)
     if trees.checksum(items["raw"]) != checksum:
         raise UserError(f"step {step:,} of {parent} no longer holds the weights that {run} started from")
+    run.copy_arrays(settings.dataset)
     with contextlib.closing(checkpoints.Writer(run, checkpoints.Retention(settings.keep_checkpoints, ()))) as writer:
         writer.save(step, items)
     return items

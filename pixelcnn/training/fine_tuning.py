@@ -26,7 +26,7 @@ _RECIPE = {
     "polyak_decay": 0.99,
 }
 _FITTED = ("batch_size", "num_steps", "warmup_steps", "eval_every_steps", "log_every_steps", "dropout_rate")
-NAMES = frozenset({*_RECIPE, *_FITTED, "validation_examples", "patience"})
+NAMES = frozenset({*_RECIPE, *_FITTED, "lr_decay", "validation_examples", "patience"})
 """What a preset, which is for training from scratch, leaves open on data that is new to the parent."""
 SIZES = frozenset({"image_size", "crop_size"})
 
@@ -63,6 +63,8 @@ def adapted(settings: Settings, chosen: Collection[str], parent: Description) ->
         values["patience"] = 0 if "num_steps" in chosen else _PATIENCE
     if "lr_decay" in chosen:
         del values["schedule"]
+    else:
+        settings = settings.replace(lr_decay=Settings.lr_decay)
     values |= _pace(settings, chosen, data, len(keys) - held, held)
     values = {name: x for name, x in values.items() if name not in chosen}
     if values:

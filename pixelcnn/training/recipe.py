@@ -102,8 +102,10 @@ def resolve(
         run = RunDirectory(settings.workdir or settings.default_workdir())
     if run.exists() and run.has_progress():
         return _with_stored_values(settings, chosen, run)
-    is_overruled = "schedule" in given and "lr_decay" not in given  # it came with the config's own schedule
-    (settings.replace(lr_decay=1.0) if is_overruled else settings).require_effect()
+    # The decay may be left from a config's own schedule, which a flag overrules now, or did in a stored run.
+    is_stored = resume is not None or str(base).endswith("config.json")
+    is_left_over = "lr_decay" not in given and ("schedule" in given or is_stored)
+    (settings.replace(lr_decay=1.0) if is_left_over else settings).require_effect()
     return settings
 
 

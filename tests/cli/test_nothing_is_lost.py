@@ -79,6 +79,12 @@ def test_an_edit_of_the_recipe_in_config_json_is_refused(is_older, run_copy, cli
     assert saved_steps(run_copy) == [4, 8, 12]
 
 
+def test_an_edit_of_a_linear_runs_length_is_refused(tiny, cli, tmp_path):
+    assert cli("train", *tiny, "--schedule=linear", "--num_steps=2", f"--workdir={tmp_path}").status == 0
+    change_json(tmp_path / "config.json", lambda config: config | {"num_steps": 4})
+    cli("train", f"--resume={tmp_path}").assert_refused("was edited", "num_steps=4")
+
+
 @pytest.mark.slow
 def test_an_update_that_is_not_finite_is_skipped_and_never_saved(tiny, cli, tmp_path):
     result = cli("train", *tiny, f"--workdir={tmp_path}", "--learning_rate=1e30", "--weight_decay=1e30")

@@ -16,6 +16,8 @@ BUCKET = {
     "gs://b/begun": "listing",
     "gs://b/begun/checkpoints/": "listing",
     "gs://b/begun/config.json": json.dumps({"batch_size": 24, "seed": 5}),
+    "gs://b/cooled/checkpoints/": "listing",
+    "gs://b/cooled/config.json": json.dumps({"schedule": "constant", "cooldown_steps": 4}),
 }
 
 
@@ -70,6 +72,7 @@ def test_the_run_directory_is_checked(flags, words):
         "--workdir=/mnt/shared/run --dataset=/mnt/shared/faces --data_dir=/tmp/tfds",
         "--workdir=gs://b/run --init_from=cifar10-lean --batch_size=16",
         "--workdir=gs://b/begun --seed=5 --batch_size=24 --num_steps=9",
+        "--workdir=gs://b/cooled --schedule=constant --cooldown_steps=4",
         "--resume=gs://b/begun",
         "--workdir=gs://b/branch --parent_step=4 --learning_rate=0.0001 --resume=gs://b/begun",
         *(f"--workdir=gs://b/run --config={name}" for name in recipe.presets()),

@@ -12,10 +12,11 @@ import pytest
 import pixelcnn
 from pixelcnn.config import Settings
 from pixelcnn.data.batches import BEGINNING, batch_indices, epoch_order
+from pixelcnn.training import recipe
 from pixelcnn.training.layout import Layout
 from pixelcnn.training.optimizer import learning_rate
 from tests.conftest import run_here
-from tests.support import assert_same_run, log_of, saved_steps, smooth_images, state_of
+from tests.support import TINY, assert_same_run, change_json, log_of, saved_steps, smooth_images, state_of
 
 
 @pytest.fixture(scope="session")
@@ -105,6 +106,20 @@ def test_a_branch_resumes_without_its_parent(run_copy, cli, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_branch_keeps_its_own_copy_of_arrays_from_python(tiny_data, tmp_path):
+    pixelcnn.train(TINY, dataset=dict(np.load(tiny_data)), num_steps=4, workdir=str(tmp_path / "trunk"))
+    pixelcnn.train(resume=tmp_path / "trunk", step=4, num_steps=5, workdir=str(tmp_path / "branch"))
+    shutil.rmtree(tmp_path / "trunk")
+    assert pixelcnn.train(resume=tmp_path / "branch", num_steps=6).step == 6
+
+
+def test_a_decay_that_a_flag_overruled_does_not_hinder_a_branch_or_a_copy(run_copy, tmp_path):
+    trunk, new = run_copy, str(tmp_path / "new")
+    change_json(trunk / "config.json", lambda config: config | {"schedule": "constant", "lr_decay": 0.995})
+    assert recipe.resolve(None, {"parent_step": 4, "workdir": new}, trunk).schedule == "constant"
+    assert recipe.resolve(trunk / "config.json", {"workdir": new}).schedule == "constant"
+
+
 def test_a_branch_with_another_batch_size_goes_on_with_the_next_images(unbroken, cli, tmp_path, monkeypatch):
     seen, original = {}, Layout.batch
 

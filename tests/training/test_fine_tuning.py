@@ -22,11 +22,12 @@ def folder(tmp_path):
     return str(save_folder(tmp_path / "new", {"": NEW}))
 
 
-@pytest.mark.parametrize("preset", [None, "lean", "configs/record.py"])
+@pytest.mark.parametrize("preset", [None, "lean", "quick", "configs/record.py"])
 def test_the_recipe_suits_the_data_whatever_the_preset(preset, folder):
     found = recipe.resolve(preset, {"init_from": "photos-lean", "dataset": folder})
     assert (found.batch_size, found.learning_rate, found.dropout_rate, found.patience) == (8, 0.0003, 0, 4)
     assert 3 <= found.validation_examples <= 8
+    assert found.schedule == "constant"
 
 
 def test_what_the_user_gives_wins(folder):
