@@ -126,8 +126,9 @@ def _stored_settings(run: str, storage: Storage) -> Settings | None:
 
 
 def _require_same(settings: Settings, begun: Settings, workdir: str) -> None:
+    now = settings.fixed()
     for name, value in begun.fixed().items():
-        if name not in (*PATHS, "parent_step") and settings.fixed().get(name) != value:
+        if name not in (*PATHS, "parent_step") and now.get(name) != value:
             raise UserError(
                 f"{workdir} holds a run with {name}={value}, not {getattr(settings, name)}: choose another workdir"
             )

@@ -120,6 +120,7 @@ def test_a_decay_that_a_flag_overruled_does_not_hinder_a_branch_or_a_copy(run_co
     assert recipe.resolve(trunk / "config.json", {"workdir": new}).schedule == "constant"
 
 
+@pytest.mark.slow
 def test_a_branch_with_another_batch_size_goes_on_with_the_next_images(unbroken, cli, tmp_path, monkeypatch):
     seen, original = {}, Layout.batch
 
