@@ -69,9 +69,8 @@ def _notes(group: Group) -> list[str]:
         )
     if blank := [run.name for run in alive if not run.scores(group.metric)]:
         notes.append(f"No {group.metric} yet in: {', '.join(blank)}.")
-    if young := [
-        run.name for run in alive if run.name not in blank and run.scores(group.metric).at(group.step) is None
-    ]:
+    accounted_for = {*blank, *(run.name for run in group.counted)}
+    if young := [run.name for run in alive if run.name not in accounted_for]:
         notes.append(f"Left out, having no {group.metric} at step {group.step:,}: {', '.join(young)}.")
     settings = group.runs[0].settings
     if used := [name for name in ("flip", "crop_size") if getattr(settings, name)]:
@@ -83,9 +82,9 @@ def _group_row(group: Group) -> dict[str, Any]:
     values = list(group.by_seed(group.step).values())
     reached = [*filter(None, map(published.reached_at, group.runs))]
     first, images, seconds = group.runs[0], [], []
-    for run in group.runs:
-        if group.step and run.status != "diverged" and run.scores(group.metric).at(group.step) is not None:
-            images.append(int(run.images_after(min(group.step, run.last_step))))  # `patience` may have stopped it
+    if step := group.step:
+        for run in group.counted:
+            images.append(int(run.images_after(min(step, run.last_step))))  # `patience` may have stopped it
             seconds += [run.seconds_per_step * images[-1] / run.settings.batch_size] if run.seconds_per_step else []
     is_comparable = group.metric.startswith("test_") and any(map(published.score_of, group.runs))
     flops = first.record.get("flops_per_image")

@@ -69,6 +69,12 @@ class Group:
         """Those that any seed has, so that a young run holds no other back."""
         return mean_curve([*self._seeds.values()]).steps
 
+    @property
+    def counted(self) -> list[Run]:
+        """The runs whose scores are in the group's mean."""
+        alive = (run for run in self.runs if run.status != "diverged")
+        return [run for run in alive if run.scores(self.metric).at(self.step) is not None]
+
     def differences(self, other: "Group") -> set[str]:
         return {name for name, value in self.identity.items() if value != other.identity[name]}
 
