@@ -1,9 +1,9 @@
-"""Our best attempt at 2.92 bits/dim on CIFAR-10 in 20 minutes on one H100, with no augmentation. No GPU has run it.
+"""Our best attempt at 2.85 bits/dim on CIFAR-10 in 20 minutes on one H100, with no augmentation. No GPU has run it.
 
     python train.py --config=lean_gpu
 
-Its size is extrapolated from smaller runs, and is a multiple of the tensor cores' tiles. docs/results.md predicts its
-score.
+It is the network of `record`, made larger, with a width that is a multiple of the tensor cores' tiles. docs/results.md
+predicts its score.
 """
 
 from pixelcnn.config import ConfigDict, default_config
@@ -13,9 +13,12 @@ def get_config() -> ConfigDict:
     return default_config(
         network="lean",
         n_resnet=12,
-        n_feature=512,
+        n_feature=384,
+        n_logistic_mix=8,
         coarse_levels=2,
-        dropout_rate=0.3,
+        block_grid=True,
+        attention_layers=4,
+        dropout_rate=0.1,
         precision="mixed",
         batch_size=128,
         num_steps=7200,

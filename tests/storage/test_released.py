@@ -153,11 +153,27 @@ def test_detect_has_its_keys_and_columns(unbroken, cli, tmp_path):
     assert set(header.split(",")) >= set(SECOND_OUTPUTS["detect"]["csv_header"].split(","))
 
 
-@pytest.mark.parametrize(("release", "name"), [(x, name) for x in EACH_RELEASE for name in EACH_RELEASE[x]["presets"]])
+PRESETS = [(release, name) for release in EACH_RELEASE for name in EACH_RELEASE[release]["presets"]]
+CHANGED_PRESETS = [("1.2", "lean_gpu")]  # CHANGELOG.md has each
+
+
+def released_preset(release, name):
+    presets = EACH_RELEASE[release]["presets"]
+    return presets["default"]["settings"] | presets[name]["settings"], presets[name]["folder"]
+
+
+@pytest.mark.parametrize(("release", "name"), [one for one in PRESETS if one not in CHANGED_PRESETS])
 def test_a_preset_keeps_its_settings_and_its_folder(release, name):
-    found, presets = Settings.of(recipe.read_config(name)), EACH_RELEASE[release]["presets"]
-    assert found.to_dict().items() >= (presets["default"]["settings"] | presets[name]["settings"]).items()
-    assert found.default_workdir() == presets[name]["folder"]
+    found, (settings, folder) = Settings.of(recipe.read_config(name)), released_preset(release, name)
+    assert found.to_dict().items() >= settings.items()
+    assert found.default_workdir() == folder
+
+
+@pytest.mark.parametrize(("release", "name"), CHANGED_PRESETS)
+def test_a_changed_preset_leaves_the_earlier_folder_to_the_earlier_settings(release, name):
+    settings, folder = released_preset(release, name)
+    assert Settings.of(recipe.read_config(name)).default_workdir() != folder
+    assert Settings.of(settings).default_workdir() == folder
 
 
 @pytest.mark.parametrize(("release", "name"), [(x, name) for x in EACH_RELEASE for name in EACH_RELEASE[x]["flags"]])

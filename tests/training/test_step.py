@@ -18,7 +18,7 @@ from pixelcnn.model.precision import Policy
 from pixelcnn.parallel import devices
 from pixelcnn.storage import trees
 from pixelcnn.storage.run_directory import RunDirectory
-from pixelcnn.training import divergence, optimizer, step
+from pixelcnn.training import divergence, optimizer, recipe, step
 from pixelcnn.training.job import Job
 from pixelcnn.training.layout import Layout
 from pixelcnn.training.optimizer import Update
@@ -233,6 +233,25 @@ def test_the_memory_estimate_covers_what_the_backward_pass_keeps_and_is_not_far_
     kept = kept_for_the_backward_pass(network, np.zeros((7, 32, 32, 3), np.uint8))
     each = sum(x.size * x.dtype.itemsize for x in kept) / 7
     assert each < network.memory((32, 32, 3)).training < 2.5 * each
+
+
+def test_the_lean_networks_estimate_for_a_gpu_covers_what_it_keeps_and_is_not_far_above():
+    network = build_network(Settings(network="lean", n_resnet=2, n_feature=96), 0, Policy("fp32", "gpu"))
+
+    def kept(count):
+        bits = functools.partial(network.pixel_bits, images=np.zeros((count, 32, 32, 3), np.uint8), labels=None)
+        _, backward = jax.eval_shape(functools.partial(jax.vjp, bits), parameter_shapes(network, 3))
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(backward))
+
+    each = kept(2) - kept(1)
+    assert each < network.memory((32, 32, 3)).training < 1.5 * each
+
+
+def test_an_h100_is_first_offered_the_whole_batch_of_lean_gpu():
+    settings = Settings.of(recipe.read_config("lean_gpu"))
+    network = build_network(settings, 0, Policy(settings.precision, "gpu"))
+    layout = Layout.by_compiler(settings, network, (32, 32, 3), 1, 60 * 2**30, lambda _: compiled_step_of(30 * 2**30))
+    assert (layout.microbatches, layout.microbatch_size) == (1, settings.batch_size)
 
 
 @pytest.mark.parametrize(
