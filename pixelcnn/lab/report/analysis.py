@@ -62,7 +62,7 @@ def analyse(runs: Sequence[Run], unstarted: Sequence[str], metric: str, baseline
 
 
 def _notes(group: Group) -> list[str]:
-    notes, alive = [], [run for run in group.runs if run.status != "diverged"]
+    notes, alive = [], group.undiverged
     if seeds := group.repeated_seeds:
         notes.append(
             f"{group.label} repeats seed {', '.join(map(str, seeds))}: repeats are averaged, and count as one."

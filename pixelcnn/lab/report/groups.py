@@ -42,6 +42,10 @@ class Group:
         """Whether the schedule ends with the run, or the run hands over its best weights there."""
         return self.runs[0].settings.anneals or self.runs[0].settings.patience is not None
 
+    @property
+    def undiverged(self) -> list[Run]:
+        return [run for run in self.runs if run.status != "diverged"]
+
     def count(self, status: str) -> int:
         return sum(run.status == status for run in self.runs)
 
@@ -52,8 +56,8 @@ class Group:
     def curves(self, metric: str) -> dict[int, Curve]:
         """By seed, without diverged runs. Repeats of a seed are not independent, so they are averaged."""
         repeats = collections.defaultdict(list)
-        for run in sorted(self.runs, key=lambda run: (run.settings.seed, run.name)):
-            if run.status != "diverged" and (scores := run.scores(metric)):
+        for run in sorted(self.undiverged, key=lambda run: (run.settings.seed, run.name)):
+            if scores := run.scores(metric):
                 repeats[run.settings.seed].append(scores)
         return {seed: mean_curve(curves) for seed, curves in repeats.items()}
 
@@ -72,8 +76,7 @@ class Group:
     @property
     def counted(self) -> list[Run]:
         """The runs whose scores are in the group's mean."""
-        alive = (run for run in self.runs if run.status != "diverged")
-        return [run for run in alive if run.scores(self.metric).at(self.step) is not None]
+        return [run for run in self.undiverged if run.scores(self.metric).at(self.step) is not None]
 
     def differences(self, other: "Group") -> set[str]:
         return {name for name, value in self.identity.items() if value != other.identity[name]}
