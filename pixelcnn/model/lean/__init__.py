@@ -79,9 +79,9 @@ class Lean(Network):
         return Axes(inputs=(1,), outputs=(0,)) if path[-1] == "kernel" else None
 
     def memory(self, shape: cost.Shape) -> cost.Memory:
-        """Its backward pass keeps less than the general estimate allows for. Stored CPU runs go by that one."""
+        """A GPU needs less than the general estimate. A TPU's need is unmeasured, and stored CPU runs go by it."""
         general = super().memory(shape)
-        if self.policy.platform == "cpu":
+        if self.policy.platform != "gpu":
             return general
         return general._replace(training=int(general.training * (1 / 3 if self.policy.name == "mixed" else 0.6)))
 
