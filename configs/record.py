@@ -2,7 +2,7 @@
 
     python train.py --config=record
 
-It takes 1.1e16 FLOP. On a processor with no bfloat16 instructions, add --precision=fp32. The rate is constant until the
+It takes 7.5e15 FLOP. On a processor with no bfloat16 instructions, add --precision=fp32. The rate is constant until the
 cool-down, so the run can be made longer.
 """
 
@@ -22,13 +22,13 @@ def get_config() -> ConfigDict:
         precision="bf16",
         batch_size=32,
         microbatch_size=1,
-        num_steps=12000,
+        num_steps=8500,
         optimizer="muon_all",
         learning_rate=0.004,
         weight_decay=0.08,
         schedule="constant",
         warmup_steps=100,
-        cooldown_steps=7000,
+        cooldown_steps=3000,
         beta1=0.9,
         beta2=0.99,
         clip_norm=1.0,
