@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from pixelcnn.training.recipe import Config
 
 __all__ = ["Model", "UserError", "compress", "decompress", "load", "register", "train"]
-__version__ = "1.2.0"
+__version__ = "1.3.0"
 
 # Where TensorFlow is installed, etils would import it to open files, and it takes the GPU's memory.
 os.environ.setdefault("EPATH_USE_TF", "0")

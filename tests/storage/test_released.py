@@ -20,7 +20,9 @@ SECOND = released("1.1")
 SECOND_OUTPUTS = json.loads((SECOND / "outputs.json").read_text())
 THIRD = released("1.2")
 THIRD_OUTPUTS = json.loads((THIRD / "outputs.json").read_text())
-EACH_RELEASE = {"1.0": OUTPUTS, "1.1": SECOND_OUTPUTS, "1.2": THIRD_OUTPUTS}
+FOURTH = released("1.3")
+FOURTH_OUTPUTS = json.loads((FOURTH / "outputs.json").read_text())
+EACH_RELEASE = {"1.0": OUTPUTS, "1.1": SECOND_OUTPUTS, "1.2": THIRD_OUTPUTS, "1.3": FOURTH_OUTPUTS}
 
 
 def assert_still_has(found, recorded, path=""):
@@ -103,14 +105,18 @@ def test_prepared_data_has_its_images_labels_names_and_hashes():
         assert found.name(1) == source.name(1)
 
 
+MODEL_FILES = {"1.1": ["grey", "colour"], "1.2": ["grey", "colour", "coarse"], "1.3": ["grid", "codes"]}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("release", "name"), [("1.1", "grey"), ("1.1", "colour"), ("1.2", "grey"), ("1.2", "colour"), ("1.2", "coarse")]
-)
-def test_a_relative_or_lean_model_file_gives_the_same_scores_and_samples(release, name):
+@pytest.mark.parametrize(("release", "name"), [(x, name) for x in MODEL_FILES for name in MODEL_FILES[x]])
+def test_a_model_file_gives_the_same_scores_and_samples(release, name):
+    """`grid` is in float16, takes vectors, and has coarse levels, the block grid and attention."""
     model, recorded = pixelcnn.load(released(release) / f"{name}.safetensors"), EACH_RELEASE[release][name]
-    assert model.sample(2, seed=5).tolist() == recorded["samples"]
-    np.testing.assert_allclose(model.bits_per_dim(np.array(recorded["samples"])), recorded["per_image"], rtol=1e-5)
+    labels = np.float32(recorded["labels"]) if "labels" in recorded else None
+    assert model.sample(2, seed=5, labels=labels).tolist() == recorded["samples"]
+    found = model.bits_per_dim(np.array(recorded["samples"]), labels)
+    np.testing.assert_allclose(found, recorded["per_image"], rtol=1e-5)
 
 
 @pytest.mark.slow
@@ -132,10 +138,26 @@ def test_a_lean_run_resumes_on_its_12_bit_prepared_data(cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_calibration_flags_the_same_images(cli):
-    flags = f"--calibration={THIRD}/calibration.json", f"--outside={THIRD}/outside.npy", "--json"
-    recorded = THIRD_OUTPUTS["detect"] | {"scores": {"local": THIRD_OUTPUTS["detect"]["scores"]["local"]}}
-    assert_still_has(cli("detect", THIRD / "colour.safetensors", *flags).json(), recorded)  # WebP's sizes may move
+def test_a_branch_keeps_its_held_out_images_and_cools_down_on_its_prepared_vectors(cli, tmp_path):
+    run = shutil.copytree(FOURTH / "run", tmp_path / "run")
+    assert_still_has(cli("status", run, "--json").json()["runs"], [FOURTH_OUTPUTS["status"]])
+    result = cli("train", f"--resume={run}", f"--dataset={FOURTH}/prepared", "--num_steps=12", "--cooldown_steps=4")
+    assert "Resuming from step 6" in result.err
+    assert log_of(run)[-1]["test_bpd"] == pytest.approx(FOURTH_OUTPUTS["grid"]["test_bpd_at_step_12"], rel=1e-4)
+    assert_still_has(cli("evaluate", run, "--step=6", "--json").json(), FOURTH_OUTPUTS["evaluate"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("release", "model"), [("1.2", THIRD / "colour.safetensors"), ("1.3", "photos-lean")], ids=["1.2", "1.3"]
+)
+def test_a_calibration_flags_the_same_images(release, model, cli):
+    folder, recorded = released(release), EACH_RELEASE[release]["detect"]
+    found = cli(
+        "detect", model, f"--calibration={folder}/calibration.json", f"--outside={folder}/outside.npy", "--json"
+    )
+    local = {"local": recorded["scores"]["local"]}  # WebP's sizes may move
+    assert_still_has(found.json(), recorded | {"scores": local})
 
 
 @pytest.mark.parametrize("name", ["colour", "grey", "transparent", "wide", "noise"])
@@ -143,6 +165,15 @@ def test_a_compressed_picture_decodes_and_is_still_encoded_alike(name):
     content, image = (THIRD / f"compressed/{name}.pxc").read_bytes(), np.load(THIRD / f"compressed/{name}.npy")
     np.testing.assert_array_equal(pixelcnn.decompress(content), image, strict=True)
     assert pixelcnn.compress(image) == content
+
+
+@pytest.mark.parametrize("name", ["text", "palette"])
+def test_a_compressed_file_comes_back_with_its_palette_text_and_time(name, cli, tmp_path):
+    assert cli("decompress", FOURTH / f"compressed/{name}.pxc", tmp_path / "a.png").status == 0
+    with Image.open(tmp_path / "a.png") as found, Image.open(FOURTH / f"compressed/{name}.png") as source:
+        np.testing.assert_array_equal(np.asarray(found), np.asarray(source), strict=True)
+        assert (found.getpalette(), found.text) == (source.getpalette(), {"Title": "A cat"})
+    assert (tmp_path / "a.png").stat().st_mtime == 1_700_000_000
 
 
 def test_detect_has_its_keys_and_columns(unbroken, cli, tmp_path):
