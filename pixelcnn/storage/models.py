@@ -14,7 +14,7 @@ from pixelcnn.storage import metrics, model_file, split_keys
 from pixelcnn.storage.records import Description, SavedModel
 from pixelcnn.storage.run_directory import RunDirectory
 
-PACKAGED = ("cifar10-lean", "cifar10-small", PHOTOS_MODEL)
+PACKAGED = ("cifar10-large", "cifar10-lean", "cifar10-small", PHOTOS_MODEL)
 """A released name always means the same weights."""
 
 

@@ -21,6 +21,7 @@ from pixelcnn.training import recipe
 from tests.support import example, manual, moved_by_each_colour, succeed
 
 NAME = "cifar10-small"
+OF_CIFAR10 = ["cifar10-large", "cifar10-lean", NAME]
 AS_A_USER = {"XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": "1"}  # the suite's own flags make large programs slow
 
 
@@ -34,8 +35,14 @@ def cifar(shared, tmp_path_factory):
 @pytest.mark.parametrize("name", models.PACKAGED)
 def test_the_name_means_the_weights_that_the_card_describes(name):
     content = models.locate(name).read_bytes()
-    assert len(content) <= (1_000_000 if name == "photos-lean" else 8_000_000)
+    assert len(content) <= {"photos-lean": 1_000_000, "cifar10-large": 24_000_000}.get(name, 8_000_000)
     assert hashlib.sha256(content).hexdigest() in manual("using.md", f"`{name}`")
+
+
+@pytest.mark.parametrize("name", OF_CIFAR10)
+def test_with_no_flags_it_is_scored_exactly_and_on_all_of_cifar10(name):
+    settings = models.describe(name).settings
+    assert (settings.dataset, settings.eval_examples, settings.precision) == ("cifar10", None, "fp32")
 
 
 def test_a_path_of_that_name_wins_and_a_fine_tune_records_the_name(run_copy, monkeypatch):
@@ -47,14 +54,16 @@ def test_a_path_of_that_name_wins_and_a_fine_tune_records_the_name(run_copy, mon
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["cifar10-lean", NAME])
+@pytest.mark.parametrize("name", OF_CIFAR10)
 def test_it_has_the_manual_s_score(name, cifar):
-    """All the images take 20 TFLOP. The weights are pinned above, so the first 1,000 show any change in the code."""
-    count = 10_000 if os.environ.get("PIXELCNN_TEST_ALL_IMAGES") else 1000
+    """All the images take up to 90 TFLOP. The weights are pinned above, so the first show any change in the code."""
+    row = re.search(rf"^\| \[`{name}`.*", manual("results.md", "CIFAR-10"), re.MULTILINE)[0]
+    first, stated = re.search(r"The first ([\d,]+) images give (\d\.\d+)", row).groups()
+    count = int(first.replace(",", ""))
+    if os.environ.get("PIXELCNN_TEST_ALL_IMAGES"):
+        count, stated = 10_000, re.search(r"\*\*([\d.]+)", row)[1]
     flags = f"--dataset={cifar}/cifar-10-batches-bin", f"--eval_examples={count}", "--json"
     found = succeed("evaluate", name, *flags, env=AS_A_USER, timeout=1500).json()
-    row = re.search(rf"^\| \[`{name}`.*", manual("results.md", "CIFAR-10"), re.MULTILINE)[0]
-    stated = re.search(r"\*\*([\d.]+)" if count == 10_000 else r"1,000 images give (\d\.\d+)", row)[1]
     assert (found["examples"], found["bpd"]) == (count, pytest.approx(float(stated), abs=1e-4))
 
 
@@ -78,7 +87,7 @@ def scores_by_the_sampler(model, images):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["cifar10-lean"])
+@pytest.mark.parametrize("name", ["cifar10-large", "cifar10-lean"])
 class TestTheScoreIsALikelihood:
     @pytest.fixture
     def images(self, cifar):
