@@ -1,4 +1,4 @@
-"""Our run for 2.92 bits/dim on CIFAR-10 with a CPU: whole images, no flips and no labels.
+"""The recipe of `cifar10-large`, which reaches 2.92 bits/dim on a CPU: whole images, no flips and no labels.
 
     python train.py --config=record
 
